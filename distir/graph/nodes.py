@@ -1,0 +1,121 @@
+"""Values, nodes and blocks: a module with lists flattened, constants known and no mutation."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from distir.errors import Location
+from distir.layout import Layout, Mesh, Tensor
+
+T = TypeVar("T")
+
+DATA, PARAMETER, KEYWORD = "pd_op.data", "builtin.parameter", "pir.keyword"
+FETCH, SHADOW_OUTPUT = "pd_op.fetch", "builtin.shadow_output"
+IF, WHILE, PYLAYER = "pd_op.if", "pd_op.while", "pd_op.pylayer"
+INPUT_NAMES = {DATA: "name", PARAMETER: "parameter_name", KEYWORD: "name"}
+OUTPUT_NAMES = {FETCH: "name", SHADOW_OUTPUT: "output_name"}
+"""For each op that is an input or an output, the attribute that names it."""
+
+
+class Word(str):
+    """An attribute that pir prints without quotes: `float32`, `Place(cpu)`."""
+
+    __slots__ = ()
+
+
+class Rounded(float):
+    """A number that Paddle printed with an exponent, so that digits may be missing."""
+
+    __slots__ = ()
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor. `opaque` holds the xDSL type of anything else, such as a tensor array."""
+
+    tensor: Tensor
+    layout: Layout | None = None
+    opaque: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.tensor.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.tensor.shape)
+
+
+Slot = Value | list[Value] | None
+"""An operand or result: a tensor, a `vec` of them, or an omitted one."""
+
+
+def leaves(slots: Iterable[T | list[T] | None]) -> list[T]:
+    found: list[T] = []
+    for slot in slots:
+        if isinstance(slot, list):
+            found += slot
+        elif slot is not None:
+            found.append(slot)
+    return found
+
+
+def regroup(like: Iterable[object], items: Iterable[T]) -> list[T | list[T] | None]:
+    """The inverse of `leaves`: `items` in the shape of the slots `like`."""
+    rest = iter(items)
+    return [
+        None if slot is None else [next(rest) for _ in slot] if isinstance(slot, list) else next(rest)
+        for slot in like
+    ]
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """An op under its pir name. `attrs` holds Python values and is shared, so never change it in place.
+
+    `mesh` is where the op runs, and `origin` the xDSL op that it stems from.
+    """
+
+    name: str
+    operands: Sequence[Slot]
+    results: Sequence[Slot]
+    attrs: Mapping[str, Any]
+    mesh: Mesh | None = None
+    origin: Any = None
+    location: Location | None = None
+    blocks: Sequence["Block"] = ()
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """A program, or the body of a node. A loop's body yields its next condition first."""
+
+    nodes: list[Node] = field(default_factory=list)
+    args: list[Value] = field(default_factory=list)
+    yields: list[Value] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            for block in node.blocks:
+                yield from block.walk()
+
+    def inputs(self) -> dict[str, Node]:
+        return {node.attrs[INPUT_NAMES[node.name]]: node for node in self.nodes if node.name in INPUT_NAMES}
+
+    def outputs(self) -> dict[str, Node]:
+        return {node.attrs[OUTPUT_NAMES[node.name]]: node for node in self.nodes if node.name in OUTPUT_NAMES}
+
+
+def uses(node: Node) -> list[Value]:
+    """Every value that a node reads, inside its blocks too."""
+    found = leaves(node.operands)
+    for block in node.blocks:
+        found += block.yields
+        for inner in block.nodes:
+            found += uses(inner)
+    return found

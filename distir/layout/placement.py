@@ -1,0 +1,37 @@
+"""What one mesh axis does to a tensor."""
+
+from dataclasses import dataclass
+
+from distir.errors import LayoutError
+
+REDUCTIONS = ("sum", "max", "min", "prod", "avg", "any", "all")
+"""In the order of Paddle's numbering."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    dim: int
+
+    def __str__(self) -> str:
+        return f"S[{self.dim}]"
+
+
+@dataclass(frozen=True)
+class Replicate:
+    def __str__(self) -> str:
+        return "R"
+
+
+@dataclass(frozen=True)
+class Partial:
+    reduction: str = "sum"
+
+    def __post_init__(self) -> None:
+        if self.reduction not in REDUCTIONS:
+            raise LayoutError(f"unknown reduction {self.reduction!r}: use one of {', '.join(REDUCTIONS)}")
+
+    def __str__(self) -> str:
+        return "P" if self.reduction == "sum" else f"P({self.reduction})"
+
+
+Placement = Shard | Replicate | Partial

@@ -1,0 +1,48 @@
+"""What is known of a tensor at compile time."""
+
+import math
+from typing import Any, NamedTuple
+
+Shape = tuple[int, ...]
+
+DYNAMIC = -1
+NOMINAL_EXTENT = 1024
+"""What a dynamic dimension counts as in costs and reports."""
+
+ITEM_SIZES = {
+    "bool": 1, "int8": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8,
+    "float8_e4m3fn": 1, "float8_e5m2": 1, "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8,
+    "complex64": 8, "complex128": 16, "index": 8, "undefined": 0,
+}  # fmt: skip
+
+
+def nominal(shape: Shape) -> Shape:
+    return tuple(NOMINAL_EXTENT if n == DYNAMIC else n for n in shape) if DYNAMIC in shape else shape
+
+
+class Tensor(NamedTuple):
+    """A shape, a NumPy dtype name and, for a small constant, its elements in row-major order."""
+
+    shape: Shape
+    dtype: str = "float32"
+    value: tuple[Any, ...] | None = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(nominal(self.shape))
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * ITEM_SIZES[self.dtype]
+
+    @property
+    def is_float(self) -> bool:
+        """Whether arithmetic rounds: true of complex numbers too."""
+        return "float" in self.dtype or "complex" in self.dtype
+
+    def __str__(self) -> str:
+        return "x".join([*map(str, self.shape), self.dtype])

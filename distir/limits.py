@@ -1,0 +1,8 @@
+"""Sizes past which input is refused."""
+
+MAX_FILE_BYTES = 1 << 30
+MAX_OPS = 1_000_000
+MAX_NESTING = 32
+MAX_RANKS = 1 << 16
+MAX_MESH_AXES = 8
+MAX_TENSOR_DIMS = 16

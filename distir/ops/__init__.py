@@ -1,0 +1,1 @@
+"""One entry for each compute op, in a file for each family."""

@@ -1,0 +1,157 @@
+"""What follows from an op's rule: result types, work, and the layouts that each split asks for."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from distir.errors import CompileError
+from distir.graph.nodes import Node, Slot, Value, leaves
+from distir.layout import DYNAMIC, Tensor
+from distir.layout.tensor import ITEM_SIZES
+from distir.ops.registry import lookup
+from distir.ops.rule import Call, Dim, Dims, Entry, NoRule, Operand, Rule
+from distir.planning.factors import Factors
+
+
+def tensors_of(slots: Sequence[Slot]) -> list[Operand]:
+    return [
+        slot.tensor if isinstance(slot, Value) else None if slot is None else [v.tensor for v in slot]
+        for slot in slots
+    ]
+
+
+def call_of(node: Node) -> Call:
+    return Call(node.name, tensors_of(node.operands), node.attrs, tensors_of(node.results))
+
+
+def rule_of(call: Call) -> Rule | None:
+    """The call's rule, or None where the op must run on replicas."""
+    entry = lookup(call.name)
+    if entry is None or entry.rule is None:
+        return None
+    try:
+        return entry.rule(call)
+    except NoRule:
+        return None
+    except KeyError as error:
+        raise CompileError(f"{call.name} lacks the attribute {error}") from error
+    except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
+        raise CompileError(f"{call.name} does not fit its operands: {error}") from error
+
+
+def _factor(dim: Dim) -> str | None:
+    return dim if isinstance(dim, str) else dim[0] if isinstance(dim, tuple) else None
+
+
+class _Leaf(NamedTuple):
+    slot: int
+    tensor: Tensor
+    dims: Dims | None
+
+
+def _pair(call: Call, slots: Sequence[Operand], entries: Sequence[Entry]) -> list[_Leaf]:
+    """Each tensor among `slots` with its dimensions in the rule."""
+    found = []
+    for index, slot in enumerate(slots):
+        tensors = leaves([slot])
+        entry = entries[index] if index < len(entries) and tensors else None
+        each: Sequence[Dims | None] = entry if isinstance(entry, list) else [entry] * len(tensors)
+        if len(each) != len(tensors):
+            raise CompileError(f"{call.name} needs a vec of {len(each)} tensors, not {len(tensors)}")
+        for tensor, dims in zip(tensors, each):
+            if dims is not None and len(dims) != tensor.ndim:
+                raise CompileError(f"{call.name} needs {len(dims)} dimensions where it has {tensor}")
+            found.append(_Leaf(index, tensor, dims))
+    return found
+
+
+def infer(call: Call, rule: Rule) -> list[Operand]:
+    """The result types that a rule implies. A by-product is None."""
+    sizes: dict[str, int] = {}
+    for _, tensor, dims in _pair(call, call.operands, rule.operands):
+        for dim, n in zip(dims or (), tensor.shape):
+            if (factor := _factor(dim)) and sizes.get(factor, DYNAMIC) == DYNAMIC:
+                sizes[factor] = n
+    default = call.attrs.get("dtype")
+    if default not in ITEM_SIZES:
+        default = next((tensor.dtype for tensor in leaves(call.operands)), "float32")
+
+    def size(dim: Dim) -> int:
+        if dim is None or isinstance(dim, str):
+            return sizes.get(dim or "", DYNAMIC)
+        return dim if isinstance(dim, int) else dim[1]
+
+    results: list[Operand] = []
+    for index, entry in enumerate(rule.results):
+        dtype = str((rule.dtypes[index] if index < len(rule.dtypes) else None) or default)
+        if isinstance(entry, list):
+            results.append([Tensor(tuple(map(size, dims)), dtype) for dims in entry])
+        else:
+            results.append(None if entry is None else Tensor(tuple(map(size, entry)), dtype))
+    return results
+
+
+def check_results(call: Call, rule: Rule) -> None:
+    """Refuse declared result types that the op cannot give."""
+    if call.results is None:
+        return
+    if len(call.results) < len(rule.results) and any(rule.results[len(call.results) :]):
+        raise CompileError(f"{call.name} has {len(rule.results)} results, not {len(call.results)}")
+    for declared, implied in zip(call.results, infer(call, rule)):
+        for got, want in zip(leaves([declared]), leaves([implied])):
+            agree = all(a == b or DYNAMIC in (a, b) for a, b in zip(got.shape, want.shape))
+            if got.ndim != want.ndim or not agree or got.dtype != want.dtype:
+                raise CompileError(f"{call.name} gives {want}, but its result is declared as {got}")
+
+
+def fold(call: Call) -> tuple[Any, ...] | None:
+    entry = lookup(call.name)
+    elements = entry.fold(call) if entry and entry.fold else None
+    return None if elements is None else tuple(elements)
+
+
+def flops_of(call: Call, rule: Rule | None) -> int:
+    if rule is not None and rule.flops is not None:
+        return rule.flops
+    return max((tensor.size for tensor in leaves([*call.operands, *(call.results or ())])), default=0)
+
+
+def factors_of(call: Call, rule: Rule | None) -> Factors:
+    """A rule in the flat form that the search reads. With no rule, nothing can be split."""
+    known = rule or Rule((), ())
+    operands = _pair(call, call.operands, known.operands)
+    results = _pair(call, call.results or (), known.results)
+    sizes: dict[str, set[int]] = {}
+    for _, tensor, dims in operands + results:
+        names = [_factor(dim) for dim in dims or ()]
+        for name, n in zip(names, tensor.shape):
+            if name:
+                # A diagonal cannot be split: an axis cuts one dimension of a tensor at most.
+                sizes.setdefault(name, set()).update({n} if names.count(name) == 1 else {n, 1})
+    units: dict[str, int] = {}
+    for name, seen in sizes.items():
+        if len(seen) > 1:
+            units[name] = 1 if DYNAMIC in seen else math.gcd(*seen)
+        if name in known.units:
+            units[name] = math.gcd(units.get(name, 0), known.units[name])
+    names = [name for name, seen in sizes.items() if units.get(name) != 1 and seen != {1}]
+    index = {name: at for at, name in enumerate(names)}
+
+    def flat(leaf: _Leaf) -> tuple[int, ...]:
+        return tuple(index.get(_factor(dim) or "", -1) for dim in leaf.dims or (None,) * leaf.tensor.ndim)
+
+    def among(slots: Any) -> frozenset[int]:
+        return frozenset(at for at, leaf in enumerate(operands) if leaf.slot in slots)
+
+    return Factors(
+        sizes=tuple(min(sizes[name]) for name in names),
+        units=tuple(units.get(name, 0) for name in names),
+        reductions=tuple(known.reductions.get(name, "sum") for name in names),
+        operands=tuple(map(flat, operands)),
+        results=tuple(map(flat, results)),
+        linear=tuple((kind, among(slots)) for kind, slots in known.linear if among(slots)),
+        addends=among(known.addends),
+        expanded=frozenset(index[name] for name in known.expanded if name in index),
+        by_products=frozenset(at for at, leaf in enumerate(results) if rule and leaf.dims is None),
+        flops=flops_of(call, rule),
+    )

@@ -1,0 +1,84 @@
+"""The table of ops."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib import import_module
+from typing import Any
+
+from distir.errors import CompileError
+from distir.ops.rule import Call, Rule
+
+
+@dataclass(frozen=True)
+class OpDef:
+    """All that distir knows about one op."""
+
+    name: str
+    kernel: Callable[..., Any] | None
+    """`kernel(*operands, **attrs)` on NumPy arrays; it is given only the attributes that it names as
+    keyword-only parameters. It returns an array or a tuple of results, and changes no operand."""
+    rule: Callable[[Call], Rule] | None
+    expand: Callable[..., Any] | None = None
+    """`expand(builder, *operands, **attrs)` says the op in simpler ones, on global values."""
+    localize: Callable[[Call, Call], Mapping[str | int, Any]] | None = None
+    """From the global call and a rank's call, the attributes (by name) and the constant operands (by
+    index) that differ on that rank, such as the shape of a reshape."""
+    overwrites: Mapping[int, int] | None = None
+    """For an in-place op, the operand that each result replaces."""
+    fold: Callable[[Call], Sequence[Any] | None] | None = None
+    """The elements of the result, where they are few and known at compile time."""
+
+    @cached_property
+    def kernel_attrs(self) -> frozenset[str]:
+        return _keywords(self.kernel)
+
+    @cached_property
+    def expand_attrs(self) -> frozenset[str]:
+        return _keywords(self.expand)
+
+
+def _keywords(function: Callable[..., Any] | None) -> frozenset[str]:
+    if not inspect.isfunction(function):  # a bare ufunc takes no attributes
+        return frozenset()
+    parameters = inspect.signature(function).parameters.values()
+    return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+
+
+_OPS: dict[str, OpDef] = {}
+_FAMILIES: tuple[str, ...] = (
+    "constants",
+)  # fmt: skip
+
+
+def define(
+    name: str, kernel: Callable[..., Any] | None, rule: Callable[[Call], Rule] | None, **parts: Any
+) -> OpDef:
+    """Enter an op; a name without a dialect is Paddle's. `parts` are the other fields of `OpDef`."""
+    name = name if "." in name else f"pd_op.{name}"
+    if name in _OPS:
+        raise CompileError(f"{name} is already registered")
+    _OPS[name] = OpDef(name, kernel, rule, **parts)
+    return _OPS[name]
+
+
+@cache
+def all_ops() -> Mapping[str, OpDef]:
+    for family in _FAMILIES:
+        import_module(f"distir.ops.{family}")
+    return _OPS
+
+
+def lookup(name: str) -> OpDef | None:
+    """An op's entry. An in-place op with none of its own follows its plain form."""
+    ops = all_ops()
+    if name not in ops and name.endswith("_") and (plain := ops.get(name[:-1])):
+        return _in_place(plain.name)
+    return ops.get(name)
+
+
+@cache
+def _in_place(plain: str) -> OpDef:
+    entry = _OPS[plain]
+    return OpDef(f"{plain}_", entry.kernel, entry.rule, entry.expand, entry.localize, {0: 0})

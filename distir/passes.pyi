@@ -1,0 +1,1 @@
+from passes import *  # noqa: F403

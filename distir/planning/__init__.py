@@ -1,0 +1,1 @@
+"""Costs, reshard plans and the layout search. Nothing here knows xDSL or an op by name."""

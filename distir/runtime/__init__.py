@@ -1,0 +1,1 @@
+"""One interpreter, and the backends that carry its collectives."""

@@ -1,0 +1,1 @@
+"""The grammars and the protobuf schema, as package data."""

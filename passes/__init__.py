@@ -1,0 +1,1 @@
+"""The passes, and the pipeline that joins them."""

@@ -1,0 +1,1 @@
+"""The commands `distir` and `distir-opt`."""
