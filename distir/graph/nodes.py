@@ -31,11 +31,15 @@ class Rounded(float):
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """A tensor. `opaque` holds the xDSL type of anything else, such as a tensor array."""
+    """A tensor. `opaque` holds the xDSL type of anything else, such as a tensor array.
+
+    `source` is the value of the previous stage that this one is a version or a shard of.
+    """
 
     tensor: Tensor
     layout: Layout | None = None
     opaque: Any = None
+    source: "Value | None" = None
 
     @property
     def shape(self) -> tuple[int, ...]:

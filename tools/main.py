@@ -1,0 +1,34 @@
+"""The `distir` command. Each subcommand is a module with `add_arguments` and `run`, loaded on use."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from .exits import guarded
+
+COMMANDS = {
+    "partition": "write one program for each rank",
+    "run": "run a model, or a partitioned folder",
+    "check": "compare all ranks against one device",
+    "explain": "say why each collective is there",
+    "plan": "plan one change of layout",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    return guarded("distir", lambda: _dispatch(words))
+
+
+def _dispatch(words: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="distir", description="A distributed-tensor compiler.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        if words[:1] == [name]:
+            module = import_module(f".{name}", __package__)
+            module.add_arguments(subparser)
+            subparser.set_defaults(run=module.run)
+    args = parser.parse_args(words)
+    return args.run(args) or 0
