@@ -25,10 +25,14 @@ class OpDef:
     localize: Callable[[Call, Call], Mapping[str | int, Any]] | None = None
     """From the global call and a rank's call, the attributes (by name) and the constant operands (by
     index) that differ on that rank, such as the shape of a reshape."""
-    overwrites: Mapping[int, int] | None = None
-    """For an in-place op, the operand that each result replaces."""
+    overwrites: Mapping[int, int] | Callable[[Mapping[str, Any]], Mapping[int, int]] | None = None
+    """For an in-place op, the operand that each result replaces; or that as a function of the attributes."""
     fold: Callable[[Call], Sequence[Any] | None] | None = None
     """The elements of the result, where they are few and known at compile time."""
+
+    def overwritten(self, attrs: Mapping[str, Any]) -> Mapping[int, int]:
+        """The operand that each result replaces, in a use of the op with these attributes."""
+        return self.overwrites(attrs) if callable(self.overwrites) else self.overwrites or {}
 
     @cached_property
     def kernel_attrs(self) -> frozenset[str]:
