@@ -1,0 +1,196 @@
+"""The pieces that the families of ops build their rules and kernels from."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distir.graph.nodes import leaves
+from distir.layout import DYNAMIC, Shape, Tensor
+from distir.ops.rule import Call, Dim, Dims, Entry, NoRule, Operand, Rule
+
+Array = NDArray[Any]
+RuleOf = Callable[[Call], Rule]
+Linear = list[tuple[str, Collection[int]]]
+
+NARROW_FLOATS = frozenset({"float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"})
+"""Kernels get these as float32, and the interpreter rounds their results."""
+
+
+def working_dtype(dtype: str) -> str:
+    return "float32" if dtype in NARROW_FLOATS else "int64" if dtype == "index" else str(dtype)
+
+
+def real_dtype(dtype: str) -> str:
+    return {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
+
+
+def special(name: str) -> Callable[..., Any]:
+    """A function of `scipy.special`, which is imported at its first call."""
+    return lambda *operands: getattr(import_module("scipy.special"), name)(*operands)
+
+
+def ints(operand: Array | Sequence[Array]) -> tuple[int, ...]:
+    """A kernel's shape or axes operand, which is an array or a `vec` of scalars."""
+    arrays = [operand] if isinstance(operand, np.ndarray) else operand
+    return tuple(int(n) for array in arrays for n in np.ravel(array).tolist())
+
+
+def axis_of(axis: int, ndim: int) -> int:
+    """An axis counted from the front. As in Paddle, a scalar has the axis 0, or -1."""
+    ndim = max(ndim, 1)
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis {axis} is out of range for {ndim} dimensions")
+    return int(axis) % ndim
+
+
+def axes_of(axes: Iterable[int], ndim: int) -> tuple[int, ...]:
+    """The dimensions that a reduction removes, in order. No axes means all of them."""
+    named = {axis_of(axis, ndim) for axis in axes}
+    return tuple(dim for dim in range(ndim) if dim in named or not named)
+
+
+def dims_of(shape: Shape, whole: Collection[int] = (), prefix: str = "d") -> Dims:
+    """The factors d0, d1... for all dimensions but those in `whole`. Serves operands and results alike."""
+    return tuple(n if dim in whole else (f"{prefix}{dim}", n) for dim, n in enumerate(shape))
+
+
+def factor_of(dim: Dim) -> str | None:
+    return dim if isinstance(dim, str) else dim[0] if isinstance(dim, tuple) else None
+
+
+def factors_in(dims: Iterable[Dim]) -> list[str]:
+    return [factor for dim in dims if (factor := factor_of(dim))]
+
+
+def reduced_dims(dims: Dims, axes: Collection[int], keepdim: bool) -> Dims:
+    return tuple(1 if at in axes else dim for at, dim in enumerate(dims) if keepdim or at not in axes)
+
+
+def broadcast(*shapes: Shape, prefix: str = "d") -> tuple[list[Dims], Dims]:
+    """The dimensions of operands that broadcast against each other, and those of their result.
+
+    A dynamic size that meets a static one may turn out to be 1, so that factor is never split.
+    """
+    ndim = max(map(len, shapes), default=0)
+    result = [1] * ndim
+    for shape in shapes:
+        for at, n in enumerate(shape, ndim - len(shape)):
+            if n == 1 or n == result[at]:
+                continue
+            if result[at] in (1, DYNAMIC):
+                result[at] = n
+            elif n != DYNAMIC:
+                raise ValueError(f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast")
+    operands: list[Dims] = [
+        tuple([1 if n == 1 else f"{prefix}{at}" for at, n in enumerate(shape, ndim - len(shape))])
+        for shape in shapes
+    ]
+    return operands, dims_of(tuple(result), prefix=prefix)
+
+
+def declared_shape(call: Call, index: int = 0) -> Shape:
+    """The shape of a result that the operands' types do not determine."""
+    result = call.results[index] if call.results else None
+    if not isinstance(result, Tensor):
+        raise NoRule("the shape of the result is known only at run time")
+    return result.shape
+
+
+def summing(tensor: Tensor, *groups: Collection[int]) -> Linear:
+    """For `Rule.linear`: the op is linear in each of these groups of operands."""
+    kinds = ("sum", "avg") if tensor.is_float else () if tensor.dtype == "bool" else ("sum",)
+    return [(kind, group) for kind in kinds for group in groups]
+
+
+def moving(tensor: Tensor, group: Collection[int] = (0,)) -> Linear:
+    """For `Rule.linear`: the op only moves the elements of these operands, so any reduction passes."""
+    kinds = ("any", "all") if tensor.dtype == "bool" else ("max", "min", "prod")
+    return summing(tensor, group) + [(kind, group) for kind in kinds]
+
+
+def elementwise(
+    count: int | None = None, *, dtype: str | None = None, linear: Sequence[Collection[int]] = ()
+) -> RuleOf:
+    """The rule of an op whose first `count` operands, or all, broadcast to its one result."""
+
+    def rule(call: Call) -> Rule:
+        tensors = [call.tensor(at) for at in range(len(call.operands) if count is None else count)]
+        operands, result = broadcast(*(tensor.shape for tensor in tensors))
+        passed = [entry for group in linear for entry in summing(tensors[min(group)], group)]
+        return Rule(operands, [result], linear=passed, dtypes=[dtype or tensors[0].dtype])
+
+    return rule
+
+
+def amended(rule: RuleOf, **fields: Any) -> RuleOf:
+    """Another op's rule with some fields replaced."""
+    return lambda call: replace(rule(call), **fields)
+
+
+def _sized(entry: Entry, operand: Operand) -> Entry:
+    """An operand's entry as a result's, which needs every size."""
+
+    def sized(dims: Dims | None, tensor: Tensor) -> Dims:
+        factors = map(factor_of, dims or (None,) * tensor.ndim)
+        return tuple((factor, n) if factor else n for factor, n in zip(factors, tensor.shape))
+
+    if isinstance(operand, list):
+        return list(map(sized, entry if isinstance(entry, list) else [entry] * len(operand), operand))
+    return None if operand is None or isinstance(entry, list) else sized(entry, operand)
+
+
+def gradient_rule(forward: RuleOf, operands: str, results: str, **fields: Any) -> RuleOf:
+    """The rule of a gradient op, from that of its forward op.
+
+    `operands` says what each operand is: "x1" the forward op's operand 1, "y0" its result 0, and "g0"
+    the gradient of that. `results` names the forward operands whose gradients it gives, so matmul has
+    `gradient_rule(rule, "x0 x1 g0", "x0 x1")`. The forward rule sees None for operands not named.
+    Pending sums in the "g" operands pass. `fields` replace those of the rule, as `expanded=()` does.
+    """
+    roles = [(word[0], int(word[1:])) for word in operands.split()]
+    wanted = [int(word[1:]) for word in results.split()]
+    seeds = [at for at, (kind, _) in enumerate(roles) if kind == "g"]
+
+    def gather(call: Call, kinds: str) -> list[Operand]:
+        found = {
+            n: slot for (kind, n), slot in zip(roles, call.operands) if kind in kinds and slot is not None
+        }
+        count = max((n + 1 for kind, n in roles if kind in kinds), default=0)
+        return [found.get(n) for n in range(count)]
+
+    def rule(call: Call) -> Rule:
+        inputs = gather(call, "x")
+        ahead = forward(Call(call.name, inputs, call.attrs, gather(call, "yg")))
+
+        def entry(kind: str, n: int) -> Entry:
+            entries = ahead.operands if kind == "x" else ahead.results
+            return entries[n] if n < len(entries) else None
+
+        # A bias is added after the contraction, so its gradient is whole wherever that is split.
+        kept = factors_in(dim for dims in leaves(ahead.results[:1]) for dim in dims)
+        every = factors_in(dim for dims in leaves(ahead.operands) for dim in dims)
+        needed = sum(slot is not None for slot in call.results) if call.results else len(wanted)
+        derived = Rule(
+            [entry(kind, n) for kind, n in roles],
+            [_sized(entry("x", n), inputs[n]) for n in wanted],
+            reductions={factor: None for factor in every if ahead.addends and factor not in kept},
+            linear=summing(leaves(call.operands[at] for at in seeds)[0], seeds),
+            expanded=ahead.expanded,
+            units=ahead.units,
+            dtypes=[next((tensor.dtype for tensor in leaves([inputs[n]])), None) for n in wanted],
+            flops=None if ahead.flops is None else ahead.flops * min(needed, 2),
+        )
+        return replace(derived, **fields) if fields else derived
+
+    return rule
+
+
+def unbroadcast(grad: Array, shape: Shape) -> Array:
+    """Sum a gradient over the dimensions along which an operand of this shape was broadcast."""
+    extra = grad.ndim - len(shape)
+    axes = tuple(at for at, n in enumerate(grad.shape) if at < extra or n != shape[at - extra])
+    return np.reshape(grad.sum(axes, grad.dtype), shape) if axes else grad
