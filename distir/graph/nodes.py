@@ -1,6 +1,6 @@
 """Values, nodes and blocks: a module with lists flattened, constants known and no mutation."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,6 +12,12 @@ T = TypeVar("T")
 DATA, PARAMETER, KEYWORD = "pd_op.data", "builtin.parameter", "pir.keyword"
 FETCH, SHADOW_OUTPUT = "pd_op.fetch", "builtin.shadow_output"
 IF, WHILE, PYLAYER = "pd_op.if", "pd_op.while", "pd_op.pylayer"
+CONTROL_FLOW = frozenset({IF, WHILE, PYLAYER})
+SHARD_TENSOR, RESHARD, STEP = "dist_op.shard_tensor", "dist_op.reshard", "dist_op.step"
+FROM_LOCAL, TO_LOCAL = "dist_op.dtensor_from_local", "dist_op.dtensor_to_local"
+DIST_RESHAPE = "dist_op.dist_reshape"
+REINTERPRETING = frozenset({DIST_RESHAPE, "dist_op.moe_sub_mesh_tensors", "dist_op.moe_global_mesh_tensor"})
+"""Ops that give the ranks' pieces a new global meaning, and so depend on their operands' exact layouts."""
 INPUT_NAMES = {DATA: "name", PARAMETER: "parameter_name", KEYWORD: "name"}
 OUTPUT_NAMES = {FETCH: "name", SHADOW_OUTPUT: "output_name"}
 """For each op that is an input or an output, the attribute that names it."""
@@ -96,11 +102,16 @@ class Node:
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """A program, or the body of a node. A loop's body yields its next condition first."""
+    """A program, or the body of a node. A loop's body yields its next condition first.
+
+    A program's `mesh` is where ops run that nothing else places; `function` names it if it is a `func.func`.
+    """
 
     nodes: list[Node] = field(default_factory=list)
     args: list[Value] = field(default_factory=list)
     yields: list[Value] = field(default_factory=list)
+    mesh: Mesh | None = None
+    function: str | None = None
 
     def walk(self) -> Iterator[Node]:
         for node in self.nodes:
@@ -112,7 +123,18 @@ class Block:
         return {node.attrs[INPUT_NAMES[node.name]]: node for node in self.nodes if node.name in INPUT_NAMES}
 
     def outputs(self) -> dict[str, Node]:
-        return {node.attrs[OUTPUT_NAMES[node.name]]: node for node in self.nodes if node.name in OUTPUT_NAMES}
+        ends = (node for node in self.nodes if node.name in OUTPUT_NAMES and "state" not in node.attrs)
+        return {node.attrs[OUTPUT_NAMES[node.name]]: node for node in ends}
+
+    def state(self) -> dict[str, Node]:
+        """The outputs that hold the final values of overwritten inputs, under those inputs' names."""
+        ends = (node for node in self.nodes if node.name == SHADOW_OUTPUT and "state" in node.attrs)
+        return {node.attrs["output_name"]: node for node in ends}
+
+
+def port(node: Node) -> Value:
+    """The tensor that an input gives or an output takes."""
+    return leaves(node.results if node.name in INPUT_NAMES else node.operands)[0]
 
 
 def uses(node: Node) -> list[Value]:
@@ -123,3 +145,15 @@ def uses(node: Node) -> list[Value]:
         for inner in block.nodes:
             found += uses(inner)
     return found
+
+
+def pruned(nodes: Sequence[Node], wanted: Iterable[Value], removable: Callable[[Node], bool]) -> list[Node]:
+    """`nodes` without the removable ones that nothing needs."""
+    live, kept = set(wanted), []
+    for node in reversed(nodes):
+        if not removable(node) or not live.isdisjoint(leaves(node.results)):
+            for block in node.blocks:
+                block.nodes = pruned(block.nodes, block.yields, removable)
+            live.update(uses(node))
+            kept.append(node)
+    return kept[::-1]

@@ -1,7 +1,7 @@
 """What follows from an op's rule: result types, work, and the layouts that each split asks for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from distir.errors import CompileError
@@ -108,6 +108,12 @@ def fold(call: Call) -> tuple[Any, ...] | None:
     entry = lookup(call.name)
     elements = entry.fold(call) if entry and entry.fold else None
     return None if elements is None else tuple(elements)
+
+
+def overwritten(name: str, attrs: Mapping[str, Any]) -> Mapping[int, int]:
+    """The operand that each result replaces. An unknown op's trailing underscore stands for its first."""
+    entry = lookup(name)
+    return entry.overwritten(attrs) if entry else {0: 0} if name.endswith("_") else {}
 
 
 def flops_of(call: Call, rule: Rule | None) -> int:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from distir.layout import DYNAMIC, Layout, Mesh
+from distir.layout import Layout, Mesh
 
 Role = tuple[int, ...]
 Split = tuple[Role, ...]
@@ -93,7 +93,7 @@ class Factors(NamedTuple):
         ]
         return operands, results
 
-    def follow(self, mesh: Mesh, operands: Sequence[Layout | None]) -> Split:
+    def follow(self, mesh: Mesh, given: Sequence[Layout | None]) -> Split:
         """The split that keeps as much of the operands' layouts as it can, earlier operands first."""
         split = self.unsplit
 
@@ -102,8 +102,8 @@ class Factors(NamedTuple):
             taken = any(axis in role for role in split for axis in axes)
             return split if split[at] or taken or not self.allows(mesh, wider) else wider
 
-        here = [layout if layout and layout.mesh == mesh else None for layout in operands]
-        for dims, layout in zip(self.operands, here):
+        here = [layout if layout and layout.mesh == mesh else None for layout in given]
+        for dims, layout in zip(self.operands + self.results, here):
             for factor, axes in zip(dims, layout.dims if layout else ()):
                 if factor >= 0 and axes:
                     split = extend(factor, tuple(axis for axis in axes if mesh.shape[axis] > 1))
@@ -112,12 +112,3 @@ class Factors(NamedTuple):
             shared = [axis for axis in range(mesh.ndim) if all((axis, kind) in each for each in pending)]
             split = extend(at, tuple(shared))
         return split
-
-    def work(self, mesh: Mesh, split: Split) -> float:
-        """The flops of the busiest rank."""
-        flops = float(self.flops)
-        for size, axes in zip(self.sizes, split):
-            if axes and size:
-                parts = mesh.parts(axes)
-                flops *= 1 / parts if size == DYNAMIC else -(-size // parts) / size
-        return flops

@@ -1,0 +1,239 @@
+"""From an xDSL module to a graph."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.ir import Block as IRBlock
+
+from distir.dialects.attributes import value_of
+from distir.dialects.naming import locate, pir_name
+from distir.dialects.types import NullType, VecType, describe
+from distir.errors import CompileError, DistirError
+from distir.graph.nodes import (
+    CONTROL_FLOW,
+    DATA,
+    INPUT_NAMES,
+    OUTPUT_NAMES,
+    SHADOW_OUTPUT,
+    WHILE,
+    Block,
+    Node,
+    Rounded,
+    Slot,
+    Value,
+    Word,
+    leaves,
+)
+from distir.layout import Tensor
+from distir.ops.analysis import call_of, fold, overwritten
+from distir.ops.registry import lookup
+from distir.support import paused_gc
+
+_NOT_A_TENSOR = Tensor((), "undefined")
+
+
+def read(module: ModuleOp) -> Block:
+    """The module's graph. Each input that an in-place op overwrites gets an output with `state:true`."""
+    with paused_gc():
+        return _Reader().program(module)
+
+
+def read_program(module: ModuleOp) -> tuple[Block, dict[str, Value]]:
+    block = read(module)
+    return block, {name: leaves(node.operands)[0] for name, node in block.state().items()}
+
+
+def _slot(type_: Attribute) -> Slot:
+    if described := describe(type_):
+        return Value(*described)
+    if isinstance(type_, VecType):
+        return leaves(map(_slot, type_.elements))
+    return None if isinstance(type_, NullType) else Value(_NOT_A_TENSOR, opaque=type_)
+
+
+def _unknown(value: Value) -> Value:
+    return Value(value.tensor._replace(value=None), value.layout, value.opaque)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.slots: dict[SSAValue, Slot] = {}
+        self.successor: dict[Value, Value] = {}
+        self.shared_attrs: dict[tuple[Any, ...], tuple[Mapping[str, Any], Any]] = {}
+        self.root = Block()
+        self.random_ops = 0
+        self.any_rounded = False
+
+    def program(self, module: ModuleOp) -> Block:
+        ops, block = list(module.body.block.ops), self.root
+        if len(ops) == 1 and ops[0].name == "func.func":
+            self.function(ops[0])
+        else:
+            self.fill(block, ops)
+        self.check_names()
+        stated = block.state()
+        for name, node in block.inputs().items():
+            if (first := leaves(node.results)[0]) in self.successor and name not in stated:
+                attrs = {"output_name": name, "state": True}
+                block.nodes.append(Node(SHADOW_OUTPUT, [self.latest(first)], [], attrs, None, None, node.location))
+        return block
+
+    def function(self, func: Operation) -> None:
+        block, attrs = self.root, self.attrs(func)[0]
+        if len(func.regions[0].blocks) != 1:
+            raise CompileError("a function to partition has exactly one block", locate(func))
+        body = func.regions[0].block
+        block.function = value_of(func.properties["sym_name"])
+        names = attrs.get("input_names") or [arg.name_hint or f"arg{arg.index}" for arg in body.args]
+        for name, arg in zip(names, body.args):
+            (value,) = self.define([arg])
+            if not isinstance(value, Value):
+                raise CompileError(f"argument {name} is not a tensor", locate(func))
+            about = {"name": name, "shape": value.shape, "dtype": Word(value.dtype)}
+            block.nodes.append(Node(DATA, [], [value], about))
+        self.fill(block, body.ops)
+        names = attrs.get("output_names") or [f"result{at}" for at in range(len(block.yields))]
+        block.nodes += [Node(SHADOW_OUTPUT, [v], [], {"output_name": n}) for n, v in zip(names, block.yields)]
+        block.yields = []
+
+    def check_names(self) -> None:
+        seen = set()
+        for node in self.root.nodes:
+            if key := INPUT_NAMES.get(node.name) or OUTPUT_NAMES.get(node.name):
+                is_input = node.name in INPUT_NAMES
+                name, tensors = node.attrs.get(key), node.results if is_input else node.operands
+                if not isinstance(name, str) or len(tensors) != 1 or not isinstance(tensors[0], Value):
+                    raise CompileError(f"{node.name} needs one tensor and the string `{key}`", node.location)
+                if (identity := (name, is_input, "state" in node.attrs)) in seen:
+                    raise CompileError(f"two {'in' if is_input else 'out'}puts are named {name!r}", node.location)
+                seen.add(identity)
+
+    def latest(self, value: Value) -> Value:
+        while value in self.successor:
+            value = self.successor[value]
+        return value
+
+    def operands(self, op: Operation) -> list[Slot]:
+        try:
+            slots = [self.slots[operand] for operand in op._operands]
+        except KeyError:
+            raise CompileError(f"{pir_name(op)} uses a value before it is defined", locate(op)) from None
+        if not self.successor:
+            return slots
+        return [s and (self.latest(s) if isinstance(s, Value) else list(map(self.latest, s))) for s in slots]
+
+    def define(self, values: Iterable[SSAValue]) -> list[Slot]:
+        made = []
+        for value in values:
+            made.append(slot := _slot(value.type))
+            self.slots[value] = slot
+        return made
+
+    def attrs(self, op: Operation) -> tuple[Mapping[str, Any], Any]:
+        """An op's attributes and its mesh. Ops with the same attributes share one mapping."""
+        raw = op.attributes | op.properties if op.properties else op.attributes
+        key = (*raw, *map(id, raw.values()))
+        if key not in self.shared_attrs:
+            attrs = {name: value_of(attr) for name, attr in raw.items()}
+            attrs.pop("op_name__", None)
+            self.root.mesh = attrs.pop("default_mesh", self.root.mesh)
+            placed = attrs.pop("op_dist_attr", None)
+            if getattr(placed, "chunk_id", -1) != -1:
+                attrs["chunk_id"] = placed.chunk_id
+            self.any_rounded = self.any_rounded or any(map(_may_be_cut, attrs.values()))
+            self.shared_attrs[key] = attrs, getattr(placed, "mesh", None)
+        return self.shared_attrs[key]
+
+    def fill(self, block: Block, ops: Iterable[Operation]) -> Block:
+        for op in ops:
+            name, operands = pir_name(op), self.operands(op)
+            if name in ("cf.yield", "func.return"):
+                block.yields = leaves(operands)
+            elif name == "pir.null":
+                self.define(op.results)
+            elif name in ("builtin.combine", "builtin.split", "builtin.slice"):
+                self.alias(op, name, leaves(operands))
+            else:
+                attrs, mesh = self.attrs(op)
+                node = Node(name, operands, self.define(op.results), attrs, mesh, op, locate(op))
+                try:
+                    self.complete(node, op)
+                except DistirError as error:
+                    error.location = error.location or node.location
+                    raise
+                block.nodes.append(node)
+        return block
+
+    def alias(self, op: Operation, name: str, members: list[Value]) -> None:
+        parts: Sequence[Slot] = [members] if name == "builtin.combine" else members
+        if name == "builtin.slice":
+            parts = members[self.attrs(op)[0].get("index", len(members)) :][:1]
+        if len(parts) != len(op.results):
+            raise CompileError(f"{name} has {len(op.results)} results for {len(parts)} tensors", locate(op))
+        self.slots.update(zip(op.results, parts))
+
+    def complete(self, node: Node, op: Operation) -> None:
+        if node.name in CONTROL_FLOW:
+            return self.control_flow(node, op)
+        if op.regions and any(v in self.slots for inner in op.walk() if inner is not op for v in inner.operands):
+            raise CompileError(f"the region of {node.name} uses values from outside; pass them as operands")
+        entry = lookup(node.name)
+        if entry and entry.fold and (known := fold(call_of(node))) is not None:
+            for value in leaves(node.results[:1]):
+                value.tensor = value.tensor._replace(value=known)
+        if entry and "salt" in entry.kernel_attrs:
+            node.attrs = {"salt": self.random_ops, **node.attrs}
+            self.random_ops += 1
+        if self.any_rounded:
+            _refuse_cut_integers(node)
+        for result, operand in overwritten(node.name, node.attrs).items():
+            old, new = leaves(node.operands[operand : operand + 1]), leaves(node.results[result : result + 1])
+            self.successor.update(zip(old, new))
+
+    def control_flow(self, node: Node, op: Operation) -> None:
+        """Outer values that the blocks overwrite become further results, so that no block mutates."""
+        changed = list(dict.fromkeys(self.overwritten_within(op)))
+        blocks = []
+        for region in op.regions:
+            body = region.blocks.first or IRBlock()
+            block = Block(args=leaves(self.define(body.args)))
+            if node.name == WHILE:
+                block.args += (carried := list(map(_unknown, changed)))
+                self.successor.update(zip(changed, carried))
+            self.fill(block, body.ops).yields += map(self.latest, changed)
+            for value in changed:
+                self.successor.pop(value, None)
+            blocks.append(block)
+        extra = list(map(_unknown, changed))
+        self.successor.update(zip(changed, extra))
+        node.blocks, node.results = blocks, [*leaves(node.results), *extra]
+        if node.name == WHILE:
+            node.operands = [*leaves(node.operands), *changed]
+        for block in blocks:
+            if len(block.yields) != len(node.results) + (node.name == WHILE):
+                raise CompileError(f"a block of {node.name} yields {len(block.yields)} values")
+
+    def overwritten_within(self, op: Operation) -> Iterable[Value]:
+        for inner in op.walk():
+            for index in overwritten(pir_name(inner), self.attrs(inner)[0]).values():
+                for operand in inner.operands[index : index + 1]:
+                    yield from map(self.latest, leaves([self.slots.get(operand)]))
+
+
+def _may_be_cut(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_may_be_cut, value))
+    return isinstance(value, Rounded) and abs(value) < 2.0**64
+
+
+def _refuse_cut_integers(node: Node) -> None:
+    results = leaves(node.results)
+    if results and "int" in results[0].dtype:
+        constants = [value.tensor.value for value in leaves(node.operands)]
+        if _may_be_cut((*node.attrs.values(), *constants)):
+            raise CompileError(
+                f"{node.name} has an integer constant that was printed to six digits, so some may be lost. "
+                "Write it out in full, or load the program from Paddle's JSON or with distir.from_paddle"
+            )

@@ -1,0 +1,129 @@
+"""What the search can choose for one op or one value, and at what cost."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distir.layout import Layout, Mesh, Tensor
+from distir.layout.tensor import ITEM_SIZES, NOMINAL_EXTENT, nominal
+from distir.planning.factors import Factors, Split
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """One tensor's layout under each option: option i has `layouts[index[i]]`. Equal sides are one object."""
+
+    layouts: tuple[Layout, ...]
+    index: NDArray[np.intp]
+
+    def __getitem__(self, option: int) -> Layout:
+        return self.layouts[int(self.index[option])]
+
+
+@lru_cache(maxsize=1 << 14)
+def _side(each: tuple[Layout, ...], names: object) -> Side:
+    places = {layout: at for at, layout in enumerate(dict.fromkeys(each))}
+    return Side(tuple(places), np.array([places[layout] for layout in each], np.intp))
+
+
+def _sides(rows: Sequence[Sequence[Layout]]) -> list[Side]:
+    return [_side(each, each[0].mesh.names) for each in zip(*rows)]
+
+
+@dataclass(frozen=True, eq=False)
+class Menu:
+    """A set of options, apart from the sizes of the tensors."""
+
+    splits: list[Split]
+    operands: list[Side]
+    results: list[Side]
+    parts: NDArray[np.int64]
+    """For each option, into how many parts it cuts each factor."""
+
+
+@lru_cache(maxsize=1 << 16)
+def _layouts(outline: Factors, mesh: Mesh, names: object, split: Split) -> tuple[list[Layout], list[Layout]]:
+    return outline.layouts(mesh, split)
+
+
+@lru_cache(maxsize=1 << 12)
+def _menu(outline: Factors, mesh: Mesh, names: object, base: Split, axes: tuple[int, ...]) -> Menu:
+    # Trying every nesting order of three axes at once doubles each side of every table.
+    splits = outline.splits(mesh, base, axes, reorder=len(axes) <= 2)
+    operands, results = zip(*(_layouts(outline, mesh, names, split) for split in splits))
+    parts = [[mesh.parts(role) for role in split[: len(outline.sizes)]] for split in splits]
+    return Menu(splits, _sides(operands), _sides(results), np.array(parts, np.int64))
+
+
+class Chooser:
+    """The options of one kind of op on one mesh. All its uses in a program share this object.
+
+    `expansion` gives the work and the communication, in seconds, of a split that expands the op.
+    `held` has the weight with which each operand and result counts as memory.
+    """
+
+    def __init__(
+        self,
+        factors: Factors,
+        mesh: Mesh,
+        tensors: Sequence[Tensor] = (),
+        held: Sequence[float] = (),
+        expansion: Callable[[Split], tuple[float, float]] | None = None,
+    ) -> None:
+        self.factors, self.mesh, self.tensors, self.held = factors, mesh, tensors, held
+        self.expansion = expansion
+        units = tuple(unit and math.gcd(unit, mesh.size) for unit in factors.units)
+        self._outline = factors._replace(sizes=(0,) * len(factors.sizes), units=units, flops=0)
+
+    @classmethod
+    def carrying(cls, tensor: Tensor, mesh: Mesh, pending: bool, held: float = 0) -> "Chooser":
+        """A free choice of layout for one tensor, which is both operand and result."""
+        sizes = [n for n in tensor.shape if n != 1]
+        order = iter(range(len(sizes)))
+        dims = tuple(-1 if n == 1 else next(order) for n in tensor.shape)
+        linear = (("sum", frozenset({0})),) if pending else ()
+        factors = Factors(tuple(sizes), (0,) * len(sizes), (None,) * len(sizes), (dims,), (dims,), linear)
+        return cls(factors, mesh, [tensor], [held])
+
+    def layouts(self, split: Split) -> tuple[list[Layout], list[Layout]]:
+        return _layouts(self._outline, self.mesh, self.mesh.names, split)
+
+    def menu(self, base: Split, axes: Sequence[int]) -> Menu:
+        """The options that differ from `base` only along `axes`."""
+        axes = tuple(axis for axis in axes if axis < self.mesh.ndim and self.mesh.shape[axis] > 1)
+        if len(axes) <= 2 or all(list(role) == sorted(role) for role in base):
+            base = tuple(tuple(axis for axis in role if axis not in axes) for role in base)
+        return _menu(self._outline, self.mesh, self.mesh.names, base, axes)
+
+    def flops(self, parts: NDArray[np.int64]) -> NDArray[np.float64]:
+        """The busiest rank's work under each row of `parts`."""
+        sizes = np.array([NOMINAL_EXTENT if n < 0 else max(n, 1) for n in self.factors.sizes], np.int64)
+        share: NDArray[np.float64] = (-(-sizes // parts) / sizes).prod(axis=-1)
+        return share * float(self.factors.flops)
+
+    def bytes_held(self, menu: Menu) -> NDArray[np.float64]:
+        total = np.zeros(len(menu.splits))
+        for tensor, weight, side in zip(self.tensors, self.held, menu.operands + menu.results):
+            if weight:
+                sizes = [float(math.prod(layout.local_shape(nominal(tensor.shape)))) for layout in side.layouts]
+                total += weight * ITEM_SIZES[tensor.dtype] * np.array(sizes)[side.index]
+        return total
+
+
+class Bound(Chooser):
+    """No choice: the layouts are given."""
+
+    def __init__(self, operands: Sequence[Layout], results: Sequence[Layout]) -> None:
+        super().__init__(Factors((), (), (), (), ()), [*results, *operands][0].mesh)
+        self._layouts = list(operands), list(results)
+        self._menu = Menu([()], _sides([operands]), _sides([results]), np.ones((1, 0), np.int64))
+
+    def layouts(self, split: Split) -> tuple[list[Layout], list[Layout]]:
+        return self._layouts
+
+    def menu(self, base: Split, axes: Sequence[int]) -> Menu:
+        return self._menu

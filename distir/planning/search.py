@@ -1,0 +1,173 @@
+"""Chooses every op's split so that the whole program costs least."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from distir.layout import Layout, Tensor
+from distir.planning.choices import Chooser, Menu, Side
+from distir.planning.cost import CostModel
+from distir.planning.elimination import Costs, Eliminator, Solution, Table
+from distir.planning.factors import Split
+from distir.planning.reshard import reshard_seconds
+
+FORBIDDEN = 1e40
+MAX_ROUNDS = 6
+EXACT_AXES = 3
+"""On more mesh axes than this, the options are too many to weigh all at once."""
+
+
+class Edge(NamedTuple):
+    """A result of one variable is wanted as an operand of another. `written` marks a user's reshard."""
+
+    producer: int
+    result: int
+    consumer: int
+    operand: int
+    tensor: Tensor
+    repeats: float = 1
+    written: bool = False
+
+
+@dataclass
+class Problem:
+    """Variables in program order, each with its options and how often it runs."""
+
+    choosers: list[Chooser] = field(default_factory=list)
+    repeats: list[float] = field(default_factory=list)
+    edges: list[Edge] = field(default_factory=list)
+
+    def add(self, chooser: Chooser, repeats: float = 1) -> int:
+        self.choosers.append(chooser)
+        self.repeats.append(repeats)
+        return len(self.choosers) - 1
+
+
+class Search:
+    """Exact where the tables stay small. Otherwise it re-chooses one or two mesh axes at a time."""
+
+    def __init__(self, problem: Problem, cost: CostModel, strict: bool = False) -> None:
+        self.problem, self.cost, self.strict = problem, cost, strict
+        # Whole numbers of ticks add exactly, so ties break alike in every layer and on every machine.
+        self.tick = min(1 / cost.flops, 1 / cost.bandwidth, 1e-9) / 16
+        self._eliminator = Eliminator()
+        self._own: dict[tuple[Chooser, Menu, float, float], Costs] = {}
+        self._edges: dict[tuple[Side, Side, Tensor, float, bool], Costs | None] = {}
+        self._seconds: dict[tuple[tuple[Layout, ...], tuple[Layout, ...], Tensor], Costs] = {}
+        self.exact = False
+
+    def solve(self, seconds_per_byte: float = 0.0) -> list[Split]:
+        """A split for each variable. `seconds_per_byte` puts a price on memory."""
+        meshes = {chooser.mesh for chooser in self.problem.choosers}
+        axes = sorted({axis for mesh in meshes for axis, n in enumerate(mesh.shape) if n > 1})
+        splits = [chooser.factors.unsplit for chooser in self.problem.choosers]
+        if len(axes) <= 2:
+            splits, best = self._improve(splits, axes, seconds_per_byte)
+            self.exact = best.exact
+            if best.exact:
+                return splits
+        splits = self._descend(self._follow(), axes, seconds_per_byte)
+        if 2 < len(axes) <= EXACT_AXES:
+            better, best = self._improve(splits, axes, seconds_per_byte)
+            self.exact = best.exact
+            if better != splits:
+                splits = self._descend(better, axes, seconds_per_byte)
+        return splits
+
+    def _descend(self, splits: list[Split], axes: list[int], memory: float) -> list[Split]:
+        pairs = list(itertools.combinations(axes, 2))
+        # Pairs contain the single axes, which matter only where a pair is too wide to solve exactly.
+        moves: list[tuple[int, ...]] = [*pairs, *((axis,) for axis in axes)]
+        least, idle, all_exact = np.inf, 0, True
+        for turn in range(MAX_ROUNDS * len(moves)):
+            move = moves[turn % len(moves)]
+            idle += 1
+            if len(move) == 2 or not all_exact or not pairs:
+                found, solution = self._improve(splits, move, memory, turn // len(moves))
+                all_exact = all_exact and solution.exact
+                if solution.cost < least:
+                    idle = 1 if solution.cost < least * (1 - 1e-4) else idle
+                    splits, least = found, solution.cost
+            if idle >= (len(moves) if all_exact else max(len(moves), 3)):
+                break
+        return splits
+
+    def _follow(self) -> list[Split]:
+        """A first plan: each op keeps what it can of its operands' layouts."""
+        arriving: list[list[Edge]] = [[] for _ in self.problem.choosers]
+        for edge in self.problem.edges:
+            arriving[edge.consumer].append(edge)
+        choosers, splits = self.problem.choosers, list[Split | None]([None] * len(arriving))
+        known: dict[tuple[object, ...], Split] = {}
+
+        def settle(variable: int) -> Split:
+            chooser = choosers[variable]
+            given: list[Layout | None] = [None] * len(chooser.factors.operands)
+            for edge in arriving[variable] if given else ():
+                if (split := splits[edge.producer]) is not None:
+                    given[edge.operand] = choosers[edge.producer].layouts(split)[1][edge.result]
+            if (key := (chooser, *given)) not in known:
+                known[key] = chooser.factors.follow(chooser.mesh, given)
+            splits[variable] = known[key]
+            return known[key]
+
+        return [settle(variable) for variable in range(len(choosers))]
+
+    def _improve(
+        self, splits: list[Split], axes: Sequence[int], memory: float, turn: int = 0
+    ) -> tuple[list[Split], Solution]:
+        """The best plan among those that differ from `splits` only along `axes`."""
+        offered: dict[tuple[Chooser, Split], tuple[Menu, int]] = {}
+        menus, incumbent = [], []
+        tables: list[Table] = []
+        for variable, key in enumerate(zip(self.problem.choosers, splits)):
+            if key not in offered:
+                menu = key[0].menu(key[1], axes)
+                offered[key] = menu, menu.splits.index(key[1])
+            menu, current = offered[key]
+            menus.append(menu)
+            incumbent.append(current)
+            own = self._own_costs(key[0], menu, self.problem.repeats[variable], memory)
+            tables.append(((variable,) * own.ndim, own))
+        sizes = [len(menu.splits) for menu in menus]
+        for producer, result, consumer, operand, *about in self.problem.edges:
+            costs = self._edge_costs(menus[producer].results[result], menus[consumer].operands[operand], *about)  # type: ignore[arg-type]
+            if costs is not None and producer != consumer:
+                tables.append((tuple([v for v in (producer, consumer) if sizes[v] > 1]), costs))
+        solution = self._eliminator.minimize(sizes, tables, incumbent, turn)
+        return [menu.splits[choice] for menu, choice in zip(menus, solution.choices)], solution
+
+    def _ticks(self, seconds: Costs) -> Costs:
+        return np.minimum(np.rint(seconds / self.tick), FORBIDDEN).squeeze()
+
+    def _own_costs(self, chooser: Chooser, menu: Menu, repeats: float, memory: float) -> Costs:
+        key = chooser, menu, repeats, memory
+        if key not in self._own:
+            seconds = chooser.flops(menu.parts) / self.cost.rate(chooser.mesh)
+            for option, split in enumerate(menu.splits if chooser.expansion else ()):
+                if chooser.expansion and chooser.factors.is_expanded(split):
+                    work, traffic = chooser.expansion(split)
+                    seconds[option] = np.inf if self.strict and traffic else work + traffic
+            held = memory * chooser.bytes_held(menu) if memory else 0
+            self._own[key] = self._ticks(seconds * repeats + held)
+        return self._own[key]
+
+    def _edge_costs(self, source: Side, target: Side, tensor: Tensor, repeats: float, written: bool) -> Costs | None:
+        key = source, target, tensor, repeats, written
+        if key not in self._edges:
+            pairs = source.layouts, target.layouts, tensor
+            if pairs not in self._seconds:
+                seconds = reshard_seconds(tensor, source.layouts, target.layouts, self.cost)
+                places = {layout: at for at, layout in enumerate(target.layouts)}
+                # A free step still costs a tick, so that none is taken for nothing.
+                changed = np.arange(len(places)) != np.array([[places.get(s, -1)] for s in source.layouts])
+                self._seconds[pairs] = np.maximum(seconds, changed * self.tick)
+            seconds = self._seconds[pairs]
+            if self.strict and not written:
+                seconds = np.where(seconds > self.tick, np.inf, seconds)
+            costs = self._ticks(seconds * repeats if repeats != 1 else seconds).reshape(seconds.shape)
+            self._edges[key] = costs[source.index][:, target.index].squeeze() if costs.any() else None
+        return self._edges[key]
