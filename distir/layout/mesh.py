@@ -96,6 +96,11 @@ class Mesh:
         members = self.grid.transpose([*others, *axes])[tuple(coordinate[axis] for axis in others)]
         return tuple(np.ravel(members).tolist())
 
+    def groups(self, axes: Sequence[int]) -> NDArray[np.int64]:
+        """Every group along `axes`, a row for each."""
+        others = [axis for axis in range(self.ndim) if axis not in axes]
+        return self.grid.transpose([*others, *axes]).reshape(-1, self.parts(axes))
+
     def axis_name(self, axis: int) -> str:
         return self.names[axis] if self.names else f"d{axis}"
 
