@@ -8,10 +8,18 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from distir.errors import DistirError as DistirError
+    from distir.graph.program import Builder as Builder
     from distir.layout import Layout as Layout
     from distir.layout import Mesh as Mesh
+    from distir.passes import Plan as Plan
+    from distir.passes import annotate as annotate
+    from distir.passes import partition as partition
 
 _HOMES = {
+    "Builder": "graph.program",
+    "Plan": "passes.plan",
+    "annotate": "passes.annotate",
+    "partition": "passes.pipeline",
     "DistirError": "errors",
     "Layout": "layout",
     "Mesh": "layout",

@@ -77,7 +77,9 @@ class _Reader:
         for name, node in block.inputs().items():
             if (first := leaves(node.results)[0]) in self.successor and name not in stated:
                 attrs = {"output_name": name, "state": True}
-                block.nodes.append(Node(SHADOW_OUTPUT, [self.latest(first)], [], attrs, None, None, node.location))
+                block.nodes.append(
+                    Node(SHADOW_OUTPUT, [self.latest(first)], [], attrs, None, None, node.location)
+                )
         return block
 
     def function(self, func: Operation) -> None:
@@ -107,7 +109,9 @@ class _Reader:
                 if not isinstance(name, str) or len(tensors) != 1 or not isinstance(tensors[0], Value):
                     raise CompileError(f"{node.name} needs one tensor and the string `{key}`", node.location)
                 if (identity := (name, is_input, "state" in node.attrs)) in seen:
-                    raise CompileError(f"two {'in' if is_input else 'out'}puts are named {name!r}", node.location)
+                    raise CompileError(
+                        f"two {'in' if is_input else 'out'}puts are named {name!r}", node.location
+                    )
                 seen.add(identity)
 
     def latest(self, value: Value) -> Value:
@@ -177,7 +181,9 @@ class _Reader:
     def complete(self, node: Node, op: Operation) -> None:
         if node.name in CONTROL_FLOW:
             return self.control_flow(node, op)
-        if op.regions and any(v in self.slots for inner in op.walk() if inner is not op for v in inner.operands):
+        if op.regions and any(
+            v in self.slots for inner in op.walk() if inner is not op for v in inner.operands
+        ):
             raise CompileError(f"the region of {node.name} uses values from outside; pass them as operands")
         entry = lookup(node.name)
         if entry and entry.fold and (known := fold(call_of(node))) is not None:

@@ -30,7 +30,9 @@ def write(block: Block) -> ModuleOp:
         writer = _Writer()
         ops = [writer.function(block)] if block.function else writer.ops(block, block.nodes)
         if block.mesh and ops:
-            next(op for op in ops if pir_name(op) != "pir.null").attributes["default_mesh"] = attribute_of(block.mesh)
+            next(op for op in ops if pir_name(op) != "pir.null").attributes["default_mesh"] = attribute_of(
+                block.mesh
+            )
         return ModuleOp(ops)
 
 
@@ -70,7 +72,9 @@ class _Writer:
         body.add_ops(self.ops(block, [n for n in block.nodes if n.name not in INPUT_NAMES | OUTPUT_NAMES]))
         returned = [self.values[leaves(node.operands)[0]] for node in outputs.values()]
         body.add_op(ReturnOp(*returned))
-        func = FuncOp(block.function or "", (body.arg_types, [value.type for value in returned]), Region(body))
+        func = FuncOp(
+            block.function or "", (body.arg_types, [value.type for value in returned]), Region(body)
+        )
         func.attributes["input_names"] = attribute_of(tuple(inputs))
         func.attributes["output_names"] = attribute_of(tuple(outputs))
         return func
@@ -118,7 +122,11 @@ class _Writer:
             return copy
 
         return [
-            slot if at not in targets or not slot else kept(slot) if isinstance(slot, Value) else list(map(kept, slot))
+            slot
+            if at not in targets or not slot
+            else kept(slot)
+            if isinstance(slot, Value)
+            else list(map(kept, slot))
             for at, slot in enumerate(node.operands)
         ]
 
@@ -135,7 +143,9 @@ class _Writer:
             origin = None
         attributes, types = self.attributes(node, origin), [_type(slot) for slot in node.results]
         if node.mesh is not None and node.name != PYLAYER:
-            placed = OpDist(node.mesh, _layouts(node.operands), _layouts(node.results), node.attrs.get("chunk_id", -1))
+            placed = OpDist(
+                node.mesh, _layouts(node.operands), _layouts(node.results), node.attrs.get("chunk_id", -1)
+            )
             attributes["op_dist_attr"] = attribute_of(placed)
         if origin is not None and not node.blocks and not node.name.startswith(_PIR_DIALECTS):
             # A host compiler's op keeps its own class, properties and regions.
@@ -154,7 +164,9 @@ class _Writer:
         if id(node.attrs) not in self.converted:
             old = origin.attributes | origin.properties if origin else {}
             made = {
-                key: old[key] if key in old and value_of(old[key]) is value else attribute_of(value, old.get(key))
+                key: old[key]
+                if key in old and value_of(old[key]) is value
+                else attribute_of(value, old.get(key))
                 for key, value in node.attrs.items()
             }
             self.converted[id(node.attrs)] = node.attrs, made

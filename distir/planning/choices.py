@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distir.layout import Layout, Mesh, Tensor
-from distir.layout.tensor import ITEM_SIZES, NOMINAL_EXTENT, nominal
+from distir.layout.tensor import ITEM_SIZES, nominal
 from distir.planning.factors import Factors, Split
 
 
@@ -50,6 +50,9 @@ def _layouts(outline: Factors, mesh: Mesh, names: object, split: Split) -> tuple
     return outline.layouts(mesh, split)
 
 
+_follow = lru_cache(maxsize=1 << 16)(Factors.follow)
+
+
 @lru_cache(maxsize=1 << 12)
 def _menu(outline: Factors, mesh: Mesh, names: object, base: Split, axes: tuple[int, ...]) -> Menu:
     # Trying every nesting order of three axes at once doubles each side of every table.
@@ -76,6 +79,7 @@ class Chooser:
     ) -> None:
         self.factors, self.mesh, self.tensors, self.held = factors, mesh, tensors, held
         self.expansion = expansion
+        self._extents = [max(n, 1) for n in nominal(factors.sizes)]
         units = tuple(unit and math.gcd(unit, mesh.size) for unit in factors.units)
         self._outline = factors._replace(sizes=(0,) * len(factors.sizes), units=units, flops=0)
 
@@ -92,6 +96,9 @@ class Chooser:
     def layouts(self, split: Split) -> tuple[list[Layout], list[Layout]]:
         return _layouts(self._outline, self.mesh, self.mesh.names, split)
 
+    def follow(self, given: tuple[Layout | None, ...]) -> Split:
+        return _follow(self._outline, self.mesh, given)
+
     def menu(self, base: Split, axes: Sequence[int]) -> Menu:
         """The options that differ from `base` only along `axes`."""
         axes = tuple(axis for axis in axes if axis < self.mesh.ndim and self.mesh.shape[axis] > 1)
@@ -101,15 +108,24 @@ class Chooser:
 
     def flops(self, parts: NDArray[np.int64]) -> NDArray[np.float64]:
         """The busiest rank's work under each row of `parts`."""
-        sizes = np.array([NOMINAL_EXTENT if n < 0 else max(n, 1) for n in self.factors.sizes], np.int64)
+        sizes = np.array(self._extents, np.int64)
         share: NDArray[np.float64] = (-(-sizes // parts) / sizes).prod(axis=-1)
         return share * float(self.factors.flops)
+
+    def work(self, split: Split) -> float:
+        """`flops` for one split."""
+        flops = float(self.factors.flops)
+        for n, axes in zip(self._extents, split):
+            flops *= -(-n // self.mesh.parts(axes)) / n if axes else 1
+        return flops
 
     def bytes_held(self, menu: Menu) -> NDArray[np.float64]:
         total = np.zeros(len(menu.splits))
         for tensor, weight, side in zip(self.tensors, self.held, menu.operands + menu.results):
             if weight:
-                sizes = [float(math.prod(layout.local_shape(nominal(tensor.shape)))) for layout in side.layouts]
+                sizes = [
+                    float(math.prod(layout.local_shape(nominal(tensor.shape)))) for layout in side.layouts
+                ]
                 total += weight * ITEM_SIZES[tensor.dtype] * np.array(sizes)[side.index]
         return total
 
@@ -118,7 +134,7 @@ class Bound(Chooser):
     """No choice: the layouts are given."""
 
     def __init__(self, operands: Sequence[Layout], results: Sequence[Layout]) -> None:
-        super().__init__(Factors((), (), (), (), ()), [*results, *operands][0].mesh)
+        super().__init__(Factors((), (), (), (), ()), [*operands, *results][0].mesh)
         self._layouts = list(operands), list(results)
         self._menu = Menu([()], _sides([operands]), _sides([results]), np.ones((1, 0), np.int64))
 

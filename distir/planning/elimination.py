@@ -53,7 +53,9 @@ class _Elimination:
         if neighbours not in self.best:
             total: Any = 0
             for part in self.parts:
-                total = total + part[(slice(None), *[n * (k > 1) for n, k in zip(neighbours, part.shape[1:])])]
+                total = (
+                    total + part[(slice(None), *[n * (k > 1) for n, k in zip(neighbours, part.shape[1:])])]
+                )
             self.best[neighbours] = int(total.argmin())
         return self.best[neighbours]
 

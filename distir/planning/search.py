@@ -101,7 +101,6 @@ class Search:
         for edge in self.problem.edges:
             arriving[edge.consumer].append(edge)
         choosers, splits = self.problem.choosers, list[Split | None]([None] * len(arriving))
-        known: dict[tuple[object, ...], Split] = {}
 
         def settle(variable: int) -> Split:
             chooser = choosers[variable]
@@ -109,10 +108,8 @@ class Search:
             for edge in arriving[variable] if given else ():
                 if (split := splits[edge.producer]) is not None:
                     given[edge.operand] = choosers[edge.producer].layouts(split)[1][edge.result]
-            if (key := (chooser, *given)) not in known:
-                known[key] = chooser.factors.follow(chooser.mesh, given)
-            splits[variable] = known[key]
-            return known[key]
+            splits[variable] = found = chooser.follow(tuple(given))
+            return found
 
         return [settle(variable) for variable in range(len(choosers))]
 
@@ -134,7 +131,9 @@ class Search:
             tables.append(((variable,) * own.ndim, own))
         sizes = [len(menu.splits) for menu in menus]
         for producer, result, consumer, operand, *about in self.problem.edges:
-            costs = self._edge_costs(menus[producer].results[result], menus[consumer].operands[operand], *about)  # type: ignore[arg-type]
+            costs = self._edge_costs(
+                menus[producer].results[result], menus[consumer].operands[operand], *about
+            )  # type: ignore[arg-type]
             if costs is not None and producer != consumer:
                 tables.append((tuple([v for v in (producer, consumer) if sizes[v] > 1]), costs))
         solution = self._eliminator.minimize(sizes, tables, incumbent, turn)
@@ -155,7 +154,9 @@ class Search:
             self._own[key] = self._ticks(seconds * repeats + held)
         return self._own[key]
 
-    def _edge_costs(self, source: Side, target: Side, tensor: Tensor, repeats: float, written: bool) -> Costs | None:
+    def _edge_costs(
+        self, source: Side, target: Side, tensor: Tensor, repeats: float, written: bool
+    ) -> Costs | None:
         key = source, target, tensor, repeats, written
         if key not in self._edges:
             pairs = source.layouts, target.layouts, tensor

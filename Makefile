@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint
+
+# Partition a transformer block for four ranks, run them all, and compare with one device.
+demo: $(VENV)/.core
+	$(BIN)/distir partition examples/transformer.pir -o build/demo
+	$(BIN)/distir check examples/transformer.pir
+
+test: $(VENV)/.test
+	$(BIN)/pytest
+
+lint: $(VENV)/.lint $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/.core: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -e .
+	touch $@
+
+# One marker for each installed extra: test, lint, paddle, gpt2.
+$(VENV)/.%: $(VENV)/.core
+	$(BIN)/pip install --quiet -e '.[$*]'
+	touch $@

@@ -1,0 +1,327 @@
+"""States a program as a search problem, and writes the program that a solution describes."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+from distir.planning.cost import CostModel
+
+from distir.errors import CompileError
+from distir.graph.nodes import (
+    FETCH,
+    FROM_LOCAL,
+    INPUT_NAMES,
+    OUTPUT_NAMES,
+    REINTERPRETING,
+    RESHARD,
+    SHARD_TENSOR,
+    TO_LOCAL,
+    WHILE,
+    Block,
+    Node,
+    Value,
+    leaves,
+    port,
+    uses,
+)
+from distir.layout import Layout, Mesh, Tensor
+from distir.planning.choices import Bound, Chooser
+from distir.planning.factors import Split
+from distir.planning.search import Edge, Problem
+
+from .emitter import Emitter, Policy, expansion_seconds
+from .kinds import Kind, Kinds
+from .placing import Placing
+from .spreading import spread
+
+ASSUMED_TRIPS = 16
+"""How often a loop's body is taken to run."""
+INSISTENCE = 10
+"""A change to a kept type is priced as if this many loops deep, so the op gives that type if it can."""
+RESIDENT = 8
+"""How much more an input weighs as memory than an intermediate, which is soon freed."""
+
+Action = Callable[["_Writing"], object]
+
+
+class _Source(NamedTuple):
+    variable: int
+    result: int
+    loops: int
+
+
+class _Use(NamedTuple):
+    variable: int
+    operand: int
+    written: bool
+
+
+class _Writing(NamedTuple):
+    emitter: Emitter
+    problem: Problem
+    splits: Sequence[Split]
+
+    def layouts(self, variable: int) -> tuple[list[Layout], list[Layout]]:
+        return self.problem.choosers[variable].layouts(self.splits[variable])
+
+    def layout(self, variable: int | None) -> Layout | None:
+        """The layout of a variable that stands for one tensor; None for a rank's own tensor."""
+        return None if variable is None else self.layouts(variable)[0][0]
+
+
+class Formulation:
+    """One walk over the program makes both the search's variables and the actions that emit them."""
+
+    def __init__(self, program: Block, cost: CostModel, *, auto: bool = False, keep: bool = False) -> None:
+        self.program, self.cost, self.keep = program, cost, keep
+        self.problem, self.kinds, self.placing = Problem(), Kinds(), Placing(program)
+        self.fallbacks: dict[str, Node] = {}
+        self._used = {value for node in program.nodes for value in uses(node)}
+        self._sources: dict[Value, _Source] = {}
+        self._uses: dict[Value, list[_Use]] = {}
+        self._hubs: dict[tuple[Value, Mesh], int] = {}
+        self._input_variables: dict[str, int] = {}
+        self._state_of = {port(node): name for name, node in program.state().items()}
+        self._loops = 0
+        self._bound, self._carrying = cache(_bound), cache(Chooser.carrying)
+        self._choosers: dict[tuple[Kind | bool, ...], Chooser] = {}
+        bound = self._annotations()
+        self._input_layouts = bound if auto else spread(program, self.placing, self.kinds, bound)
+        self._actions = self._block(program)
+        self._connect()
+
+    def write(self, splits: Sequence[Split], policy: Policy) -> Block:
+        emitter = Emitter(policy, self.kinds, self.placing.constants)
+        writing = _Writing(emitter, self.problem, splits)
+        emitter.hubs = {key: writing.layouts(variable)[0][0] for key, variable in self._hubs.items()}
+        for action in self._actions:
+            action(writing)
+        nodes = emitter.finish()
+        return Block(nodes, function=self.program.function)
+
+    def _annotations(self) -> dict[Value, Layout]:
+        bound: dict[Value, Layout] = {}
+        for node in self.program.walk():
+            if node.name in INPUT_NAMES or node.name.startswith("dist_op."):
+                bound |= {value: value.layout for value in leaves(node.results) if value.layout}
+            elif node.name in OUTPUT_NAMES and node.name != FETCH and (layout := port(node).layout):
+                bound.setdefault(port(node), layout)
+        return bound
+
+    def _block(self, block: Block) -> list[Action]:
+        return [self._node(node) for node in block.nodes if node in self.placing.mesh]
+
+    def _node(self, node: Node) -> Action:
+        mesh, name = self.placing.mesh[node], node.name
+        operands, results = leaves(node.operands), leaves(node.results)
+        if node.blocks:
+            return self._control_flow(node, mesh)
+        if node in self.placing.local_nodes:
+            self._want_whole(operands, mesh)
+            return lambda w: w.emitter.place(node, mesh, [None] * len(operands), [None] * len(results))
+        if name in INPUT_NAMES:
+            return self._input(node, mesh)
+        if name in OUTPUT_NAMES:
+            return self._output(node, mesh)
+        if name in (RESHARD, SHARD_TENSOR):
+            return self._reshard(node, operands, results)
+        if name in REINTERPRETING or name in (TO_LOCAL, FROM_LOCAL):
+            return self._reinterpret(node, mesh)
+        if name.startswith(("dist_op.", "comm.")):
+            raise CompileError(f"{name} belongs to a program that is already partitioned", node.location)
+        return self._compute(node, mesh, operands, results)
+
+    def _add(
+        self, chooser: Chooser, operands: Sequence[Value], results: Sequence[Value], written: bool = False
+    ) -> int:
+        variable = self.problem.add(chooser, ASSUMED_TRIPS**self._loops)
+        for at, value in enumerate(operands):
+            self._uses.setdefault(value, []).append(_Use(variable, at, written))
+        for at, value in enumerate(results):
+            self._sources[value] = _Source(variable, at, self._loops)
+        return variable
+
+    def _fixed(self, layout: Layout) -> Chooser:
+        return self._bound(layout, layout.mesh.names)
+
+    def _free(self, value: Value, mesh: Mesh, pending: bool, held: float = 0) -> Chooser:
+        return self._carrying(Tensor(value.shape, value.dtype), mesh, pending, held)
+
+    def _want_whole(self, values: Sequence[Value], mesh: Mesh) -> None:
+        for value in values:
+            if value not in self.placing.local:
+                self._add(self._fixed(Layout.replicated(mesh, value.ndim)), [value], [])
+
+    def _input(self, node: Node, mesh: Mesh) -> Action:
+        layout = self._input_layouts.get(value := port(node))
+        variable = self._add(
+            self._fixed(layout) if layout else self._free(value, mesh, False, RESIDENT), [], [value]
+        )
+        self._input_variables[node.attrs[INPUT_NAMES[node.name]]] = variable
+        return lambda w: w.emitter.place(node, mesh, [], w.layouts(variable)[1])
+
+    def _output(self, node: Node, mesh: Mesh) -> Action:
+        value, results = port(node), leaves(node.results)
+        layout = results[0].layout or Layout.replicated(mesh, value.ndim) if results else value.layout
+        if value in self._state_of and (layout is None or "state" in node.attrs):
+            # What an in-place op leaves lies as its input did, so a step can run again on it.
+            variable = self._input_variables[
+                node.attrs["output_name"] if "state" in node.attrs else self._state_of[value]
+            ]
+            self._uses.setdefault(value, []).append(_Use(variable, 0, False))
+        else:
+            variable = self._add(
+                self._fixed(layout) if layout else self._free(value, mesh, False), [value], []
+            )
+        self._sources.update(dict.fromkeys(results, _Source(variable, 0, self._loops)))
+
+        def emit(w: _Writing) -> None:
+            (final,) = w.layouts(variable)[0]
+            w.emitter.place(node, final.mesh, [final], [final])
+
+        return emit
+
+    def _reshard(self, node: Node, operands: list[Value], results: list[Value]) -> Action:
+        if not results:  # Paddle reshards omitted values too
+            return lambda _: None
+        (source,), (result,), layout = operands, results, _declared(node, results[0])
+        self._add(self._fixed(layout), operands, results, written=node.name == RESHARD)
+
+        def emit(w: _Writing) -> None:
+            w.emitter.alias(result, source, layout, node)
+            if result not in self._used:
+                w.emitter.pin(source, layout, node)
+
+        return emit
+
+    def _reinterpret(self, node: Node, mesh: Mesh) -> Action:
+        operands, results = leaves(node.operands), leaves(node.results)
+        needs = [None if node.name == FROM_LOCAL else _declared(node, value) for value in operands]
+        gives = [None if node.name == TO_LOCAL else _declared(node, value) for value in results]
+        if node.name == FROM_LOCAL:
+            self._want_whole(operands, mesh)
+        chooser = Bound(leaves(needs), leaves(gives))
+        self._add(chooser, operands if any(needs) else [], results if any(gives) else [])
+        return lambda w: w.emitter.place(node, mesh, needs, gives)
+
+    def _compute(self, node: Node, mesh: Mesh, operands: list[Value], results: list[Value]) -> Action:
+        kind = self.kinds.of(node, mesh)
+        if kind.rule is None:
+            self.fallbacks.setdefault(node.name, node)
+        chooser, used = kind.chooser, [value in self._used for value in results]
+        if kind.factors.expanded:
+            used = used if any(used) else [True] * len(used)
+            if (key := (kind, *used)) not in self._choosers:
+                price = cache(partial(expansion_seconds, kind, used, self.kinds, self.cost))
+                self._choosers[key] = Chooser(kind.factors, mesh, chooser.tensors, chooser.held, price)
+            chooser = self._choosers[key]
+        variable = self._add(chooser, operands, results)
+        kept = [(value, value.layout) for value in results if self.keep and value.layout]
+        for value, layout in kept:
+            given = Value(value.tensor)
+            self._sources[given] = self._sources[value]._replace(loops=INSISTENCE)
+            self._add(self._fixed(layout), [given], [value])
+
+        def emit(w: _Writing) -> None:
+            w.emitter.split(node, kind, w.splits[variable], used)
+            for value, layout in kept:
+                if value in w.emitter.versions:
+                    w.emitter.pin(value, layout, node)
+                    w.emitter.alias(value, value, layout, node)
+                    del w.emitter.versions[value][1:]
+
+        return emit
+
+    def _control_flow(self, node: Node, mesh: Mesh) -> Action:
+        """Each result has one layout, which every branch and every trip must leave it in."""
+        is_loop, is_local = node.name == WHILE, node in self.placing.local_nodes
+        operands, results = leaves(node.operands), leaves(node.results)
+
+        def slot(value: Value, result: Value | None) -> int | None:
+            if is_local:
+                return None
+            if result is None:  # a condition, which every rank must see
+                return self._add(self._fixed(Layout.replicated(mesh, value.ndim)), [], [])
+            kept = self.keep and result.layout
+            chooser = (
+                self._fixed(kept) if kept else self._free(result, self.placing.home[result], not is_loop)
+            )
+            return self._add(chooser, [], [result])
+
+        def feed(values: Sequence[Value], variables: Sequence[int | None]) -> None:
+            self._want_whole(values if is_local else [], mesh)
+            for value, variable in zip(values, variables):
+                if variable is not None:
+                    self._uses.setdefault(value, []).append(_Use(variable, 0, False))
+
+        heads = operands[:1] if is_loop else operands
+        entering = [slot(value, None) for value in heads]
+        carried = [slot(result, result) for result in results]
+        leaving = carried
+        if is_loop:
+            entering += carried
+            self._loops += 1
+            leaving = [slot(node.blocks[0].yields[0], None), *carried]
+            for arg, variable in zip(node.blocks[0].args, carried):
+                if variable is not None:
+                    self._sources[arg] = _Source(variable, 0, self._loops)
+        feed(operands, entering)
+        bodies = []
+        for block in node.blocks:
+            bodies.append(self._block(block))
+            feed(block.yields, leaving)
+        self._loops -= is_loop
+
+        def emit(w: _Writing) -> None:
+            emitter, blocks = w.emitter, []
+            given = [emitter.operand(v, w.layout(at), mesh, node) for v, at in zip(operands, entering)]
+            for block, actions in zip(node.blocks, bodies):
+                with emitter.scope(is_loop) as made:
+                    made.args = list(map(emitter.define, block.args, map(w.layout, carried)))
+                    for action in actions:
+                        action(w)
+                    made.yields = [
+                        emitter.operand(v, w.layout(at), mesh, node) for v, at in zip(block.yields, leaving)
+                    ]
+                blocks.append(made)
+            gives = list(map(emitter.define, results, map(w.layout, carried)))
+            emitter.like(node, given, gives, mesh).blocks = blocks
+
+        return emit
+
+    def _connect(self) -> None:
+        """Join each value to its users. Several users on a mesh go through a hub, whose reshard they share."""
+        problem = self.problem
+        for value, wanted in self._uses.items():
+            if value not in self._sources:  # a constant, which is free in any layout
+                continue
+            producer, result, loops = self._sources[value]
+            tensor, repeats = Tensor(value.shape, value.dtype), ASSUMED_TRIPS**loops
+            meshes = [problem.choosers[use.variable].mesh for use in wanted]
+            hubs: dict[Mesh, int] = {}
+            if len(wanted) > 1 and not self._is_whole(producer, result, meshes):
+                for mesh, count in Counter(meshes).items():
+                    if count > 1:
+                        hubs[mesh] = self._hubs[value, mesh] = problem.add(self._free(value, mesh, True))
+                        problem.edges.append(Edge(producer, result, hubs[mesh], 0, tensor, repeats))
+            for (consumer, operand, written), mesh in zip(wanted, meshes):
+                start = (hubs[mesh], 0) if mesh in hubs and not written else (producer, result)
+                problem.edges.append(Edge(*start, consumer, operand, tensor, repeats, written))
+
+    def _is_whole(self, producer: int, result: int, meshes: Sequence[Mesh]) -> bool:
+        chooser = self.problem.choosers[producer]
+        if not isinstance(chooser, Bound):
+            return False
+        layout = chooser.layouts(())[1][result]
+        return layout.is_replicated and all(mesh == layout.mesh for mesh in meshes)
+
+
+def _bound(layout: Layout, names: object) -> Chooser:
+    return Bound([layout], [layout])
+
+
+def _declared(node: Node, value: Value) -> Layout:
+    if value.layout is None:
+        raise CompileError(f"{node.name} needs a distributed type where it has {value.tensor}", node.location)
+    return value.layout

@@ -1,0 +1,140 @@
+"""dist-fuse: independent collectives of one kind and group travel together."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from distir.graph.nodes import STEP, Block, Node, Value, leaves
+from distir.graph.reader import read
+from distir.graph.writer import rewrite
+from distir.layout import Tensor
+from distir.layout.tensor import nominal
+from distir.ops.registry import lookup
+
+from .box import layout_of, steps_of
+from .options import parse_bytes
+from .steps import fusion_key
+
+BUCKET_BYTES = 32 << 20
+GROWTH_SHARE = 32
+"""A bucket may hold early only this fraction of its size in new data, such as gathered weights."""
+MAX_HOISTED = 48
+OPEN_BUCKETS = 4
+
+
+@dataclass(eq=False)
+class _Place:
+    """A position in the block: a node or a bucket of steps, and the nodes moved up to just before it."""
+
+    nodes: list[Node]
+    hoisted: list[Node] = field(default_factory=list)
+    size: int = 0
+    growth: int = 0
+
+
+def fuse(block: Block, bucket_bytes: int = BUCKET_BYTES) -> Block:
+    """Each collective joins an earlier one if all that it needs can be computed before that one.
+
+    The result is still one order for all ranks, so no rank can wait for another in a cycle.
+    """
+    schedule = _Schedule(bucket_bytes)
+    for node in block.nodes:
+        if node.blocks:
+            node = replace(node, blocks=[fuse(inner, bucket_bytes) for inner in node.blocks])
+        schedule.add(node)
+    nodes = []
+    for place in schedule.places:
+        nodes += place.hoisted
+        if len(place.nodes) > 1:
+            operands = [slot for node in place.nodes for slot in node.operands]
+            results = [slot for node in place.nodes for slot in node.results]
+            nodes.append(replace(place.nodes[0], operands=operands, results=results))
+        else:
+            nodes += place.nodes
+    return replace(block, nodes=nodes)
+
+
+def _local_bytes(node: Node, values: list[Value]) -> int:
+    return sum(Tensor(layout_of(v, node).local_shape(nominal(v.shape)), v.dtype).nbytes for v in values)
+
+
+class _Schedule:
+    def __init__(self, bucket_bytes: int) -> None:
+        self.limit = bucket_bytes
+        self.places: list[_Place] = []
+        self.producer: dict[Value, Node] = {}
+        self.position: dict[Node, int] = {}
+        self.order: dict[Node, int] = {}
+        self.buckets: dict[Hashable, list[int]] = {}
+        self.bucket_positions: set[int] = set()
+
+    def add(self, node: Node) -> None:
+        self.order[node] = len(self.order)
+        for value in leaves(node.results):
+            self.producer[value] = node
+        place = _Place([node])
+        if node.name == STEP and (key := fusion_key(*steps_of(node)[0])) is not None:
+            before, after = (
+                _local_bytes(node, leaves(node.operands)),
+                _local_bytes(node, leaves(node.results)),
+            )
+            place.size, place.growth = max(before, after), max(0, after - before)
+            buckets = self.buckets.setdefault(key, [])
+            if any(self.join(place, at) for at in buckets[-OPEN_BUCKETS:]):
+                return
+            buckets.append(len(self.places))
+            self.bucket_positions.add(len(self.places))
+        self.position[node] = len(self.places)
+        self.places.append(place)
+
+    def join(self, step: _Place, at: int) -> bool:
+        bucket, (node,) = self.places[at], step.nodes
+        size, growth = bucket.size + step.size, bucket.growth + step.growth
+        if size > self.limit or growth * GROWTH_SHARE > self.limit:
+            return False
+        needed = self.to_hoist(node, at)
+        if needed is None:
+            return False
+        for moved in sorted(needed, key=self.order.__getitem__):
+            old = self.places[self.position[moved]]
+            (old.nodes if moved in old.nodes else old.hoisted).remove(moved)
+            bucket.hoisted.append(moved)
+            self.position[moved] = at
+        bucket.nodes.append(node)
+        bucket.size, bucket.growth, self.position[node] = size, growth, at
+        return True
+
+    def to_hoist(self, node: Node, at: int) -> set[Node] | None:
+        """The nodes that must move for `node` to run at a position; None if some cannot."""
+        needed: set[Node] = set()
+        stack = [node]
+        while stack:
+            for value in leaves(stack.pop().operands):
+                maker = self.producer.get(value)
+                if maker is None or maker in needed or self.position[maker] < at:
+                    continue
+                place = self.places[self.position[maker]]
+                if self.position[maker] == at and maker in place.hoisted:
+                    continue
+                is_bucket = maker in place.nodes and self.position[maker] in self.bucket_positions
+                is_pure = maker.name == STEP or lookup(maker.name) or not maker.operands
+                if is_bucket or maker.blocks or not is_pure or len(needed) == MAX_HOISTED:
+                    return None
+                needed.add(maker)
+                stack.append(maker)
+        return needed
+
+
+@dataclass(frozen=True)
+class FusePass(ModulePass):
+    """Needs a boxed module. Leaves steps that may each carry several tensors, up to `bucket` bytes."""
+
+    name = "dist-fuse"
+
+    bucket: str | int = BUCKET_BYTES
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        rewrite(op, fuse(read(op), parse_bytes(self.bucket)))

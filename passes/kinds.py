@@ -1,0 +1,91 @@
+"""Groups the ops of a program that are alike, so that each kind is analysed and priced once."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from distir.errors import CompileError, DistirError
+from distir.graph.builder import NodeBuilder
+from distir.graph.nodes import Node, Slot, Value, leaves, pruned, regroup
+from distir.layout import Mesh
+from distir.ops.analysis import call_of, check_results, factors_of, rule_of
+from distir.ops.registry import lookup
+from distir.planning.choices import Chooser
+
+_NO_BEARING = frozenset({"stop_gradient", "persistable", "struct_name", "op_role", "chunk_id", "salt"})
+
+
+class Expansion(NamedTuple):
+    """An op said in simpler ones. `args` and `results` line up with the op's tensors."""
+
+    args: list[Value]
+    nodes: list[Node]
+    results: list[Value | None]
+
+
+class Kind:
+    """An op name with its attributes, types and mesh."""
+
+    def __init__(self, node: Node, mesh: Mesh) -> None:
+        self.node, self.mesh = node, mesh
+        call = call_of(node)
+        try:
+            self.rule = rule_of(call)
+            if self.rule:
+                check_results(call, self.rule)
+            self.factors = factors_of(call, self.rule)
+        except DistirError as error:
+            error.location = error.location or node.location
+            raise
+        tensors = [value.tensor for value in leaves([*node.operands, *node.results])]
+        self.chooser = Chooser(self.factors, mesh, tensors, [1.0] * len(tensors))
+        self._expansions: dict[tuple[Any, ...], Expansion] = {}
+
+    def expansion(self, attrs: Mapping[str, Any], used: Sequence[bool]) -> Expansion:
+        """The expansion of one use of the op, without what only its unused results need."""
+        entry = lookup(self.node.name)
+        if entry is None or entry.expand is None:
+            raise CompileError(
+                f"the rule of {self.node.name} lists expanded factors, but it has no expansion"
+            )
+        given = {key: attrs[key] for key in sorted(entry.expand_attrs) if key in attrs}
+        if (key := (*given.items(), *used)) not in self._expansions:
+            builder, args = NodeBuilder(), [Value(value.tensor) for value in leaves(self.node.operands)]
+            made = entry.expand(builder, *regroup(self.node.operands, args), **given)
+            slots: list[Slot] = list(made) if isinstance(made, tuple) else [made]
+            results: list[Value | None] = []
+            for at, slot in enumerate(self.node.results):
+                count = len(leaves([slot]))
+                results += leaves(slots[at : at + 1])[:count] or [None] * count
+            for at, (declared, wanted) in enumerate(zip(leaves(self.node.results), used)):
+                if not wanted:
+                    results[at] = None
+                elif results[at] is None:  # a by-product, which only ops that ignore it may be given
+                    results[at] = builder.full([max(n, 0) for n in declared.shape], 0, declared.dtype)
+            nodes = pruned(builder.nodes, leaves(results), lambda _: True)
+            self._expansions[key] = Expansion(args, nodes, results)
+        return self._expansions[key]
+
+
+class Kinds:
+    def __init__(self) -> None:
+        self._kinds: dict[tuple[Any, ...], Kind] = {}
+        self._attrs: dict[int, tuple[Mapping[str, Any], int]] = {}
+        self._numbers: dict[tuple[Any, ...], int] = {}
+
+    def of(self, node: Node, mesh: Mesh) -> Kind:
+        if id(node.attrs) not in self._attrs:
+            bearing = tuple(item for item in node.attrs.items() if item[0] not in _NO_BEARING)
+            self._attrs[id(node.attrs)] = node.attrs, self._numbers.setdefault(bearing, len(self._numbers))
+        key = (node.name, self._attrs[id(node.attrs)][1], mesh, mesh.names, *types_of(node))
+        kind = self._kinds.get(key)
+        if kind is None:
+            kind = self._kinds[key] = Kind(node, mesh)
+        return kind
+
+
+def types_of(node: Node) -> list[Any]:
+    """A node's operand and result types, in a form that can be a key."""
+    return [
+        slot.tensor if isinstance(slot, Value) else (slot and tuple([value.tensor for value in slot])) or None
+        for slot in (*node.operands, *node.results)
+    ]

@@ -1,0 +1,238 @@
+"""dist-lower: one rank's program, with local shapes and `comm` ops."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from distir.errors import CompileError
+from distir.graph.builder import NodeBuilder
+from distir.graph.nodes import (
+    DATA,
+    DIST_RESHAPE,
+    FROM_LOCAL,
+    REINTERPRETING,
+    RESHARD,
+    SHARD_TENSOR,
+    STEP,
+    TO_LOCAL,
+    Block,
+    Node,
+    Value,
+    leaves,
+    pruned,
+    regroup,
+)
+from distir.graph.reader import read
+from distir.graph.writer import rewrite
+from distir.layout import DYNAMIC, Layout, Mesh, Tensor
+from distir.ops.analysis import call_of, infer, rule_of
+from distir.ops.registry import lookup
+
+from .box import steps_of
+from .kinds import types_of
+from .placing import is_constant
+from .steps import local_step
+
+StepAttrs = Callable[[int], Mapping[str, Any]]
+
+
+def mesh_of(node: Node) -> Mesh:
+    """Where a node runs. Paddle leaves some ops without a mesh, and their types then say."""
+    if node.mesh:
+        return node.mesh
+    layout = next((v.layout for v in leaves([*node.results, *node.operands]) if v.layout), None)
+    if layout is None:
+        raise CompileError(f"{node.name} is on no mesh: run dist-propagate first", node.location)
+    return layout.mesh
+
+
+class Lowering:
+    """`program` is the rank's. `by_rank` has the nodes whose attributes other, like ranks have otherwise."""
+
+    def __init__(self, boxed: Block, rank: int) -> None:
+        self.rank = rank
+        self.by_rank: dict[Node, StepAttrs] = {}
+        self._values: dict[Value, Value] = {}
+        self._tensors: dict[tuple[Tensor, Layout | None], Tensor] = {}
+        self._localized: dict[tuple[Any, ...], tuple[Mapping[str, Any], Mapping[int, Any]]] = {}
+        self._steps: dict[tuple[Any, ...], StepAttrs] = {}
+        self._superseded: set[Value] = set()
+        self.program = self._block(boxed)
+        self.program.function = boxed.function
+        self.program.nodes = pruned(self.program.nodes, (), self._is_superseded)
+
+    def _is_superseded(self, node: Node) -> bool:
+        return not node.operands and is_constant(node) and node.results[0] in self._superseded
+
+    def _is_here(self, value: Value) -> bool:
+        return value.layout is None or self.rank in value.layout.mesh
+
+    def _define(self, value: Value) -> Value:
+        tensor = self._tensors.get(key := (value.tensor, value.layout))
+        if tensor is None:
+            shape = value.layout.local_shape(value.shape, self.rank) if value.layout else value.shape
+            tensor = self._tensors[key] = value.tensor._replace(shape=shape)
+        local = self._values[value] = Value(tensor, None, value.opaque, value)
+        return local
+
+    def _here(self, values: Sequence[Value]) -> list[Value]:
+        return [self._values[value] for value in values if self._is_here(value)]
+
+    def _block(self, block: Block) -> Block:
+        args = [self._define(arg) for arg in block.args if self._is_here(arg)]
+        nodes: list[Node] = []
+        for node in block.nodes:
+            if node.name == STEP:
+                self._step(node, nodes)
+            elif node.name in (RESHARD, SHARD_TENSOR):
+                raise CompileError(f"{node.name} cannot be lowered: run dist-box first", node.location)
+            elif node.name in REINTERPRETING or node.name in (TO_LOCAL, FROM_LOCAL):
+                self._reinterpret(node, nodes)
+            elif self.rank not in mesh_of(node):
+                continue
+            elif node.blocks:
+                operands, blocks = self._here(leaves(node.operands)), list(map(self._block, node.blocks))
+                results = [self._define(value) for value in leaves(node.results) if self._is_here(value)]
+                nodes.append(
+                    Node(node.name, operands, results, node.attrs, None, node.origin, node.location, blocks)
+                )
+            else:
+                self._compute(node, nodes)
+        return Block(nodes, args, self._here(block.yields))
+
+    def _compute(self, node: Node, nodes: list[Node]) -> None:
+        given, made = leaves(node.operands), leaves(node.results)
+        try:
+            operands, results = [self._values[value] for value in given], list(map(self._define, made))
+        except KeyError:
+            raise CompileError(
+                f"{node.name} has an operand on another mesh: run dist-propagate first", node.location
+            ) from None
+        local = Node(
+            node.name,
+            regroup(node.operands, operands),
+            regroup(node.results, results),
+            node.attrs,
+            None,
+            node.origin,
+            node.location,
+        )
+        if node.name == DATA:
+            if node.attrs.get("shape") != results[0].shape:
+                local.attrs = {**node.attrs, "shape": results[0].shape}
+        elif made and made[0].layout is None:
+            if any(a.shape != b.shape for a, b in zip(given, operands)):
+                _follow_short_shards(local)
+        elif (entry := lookup(node.name)) and entry.localize:
+            if any(value.layout and any(value.layout.dims) for value in given + made):
+                self._localize(node, local, entry.localize, nodes)
+        nodes.append(local)
+
+    def _localize(
+        self, node: Node, local: Node, localize: Callable[..., Mapping[Any, Any]], nodes: list[Node]
+    ) -> None:
+        key = (node.name, id(node.attrs), *types_of(node), *types_of(local))
+        if key not in self._localized:
+            changes = localize(call_of(node), call_of(local))
+            attrs = {name: value for name, value in changes.items() if isinstance(name, str)}
+            constants = {at: value for at, value in changes.items() if isinstance(at, int)}
+            self._localized[key] = {**node.attrs, **attrs} if attrs else node.attrs, constants
+        local.attrs, constants = self._localized[key]
+        builder, operands = NodeBuilder(), list(local.operands)
+        for at, constant in constants.items():
+            self._superseded.update(leaves(operands[at : at + 1]))
+            operands[at] = builder.slot(constant)
+        local.operands = operands
+        nodes += builder.nodes
+
+    def _step(self, node: Node, nodes: list[Node]) -> None:
+        pairs = steps_of(node)
+        steps, tensors = [step for step, _ in pairs], [tensor for _, tensor in pairs]
+        operands, results = leaves(node.operands), leaves(node.results)
+        action = local_step(steps, tensors, self.rank)
+        if action is None or not action.gives:
+            self._values.update(
+                (new, self._values[old]) for old, new in zip(operands, results) if old in self._values
+            )
+        if action is None:
+            return
+
+        def attrs(rank: int) -> Mapping[str, Any]:
+            theirs = local_step(steps, tensors, rank)
+            assert theirs is not None
+            return theirs.attrs
+
+        taken = [self._values[value] for value in operands] if action.takes else []
+        given = list(map(self._define, results)) if action.gives else []
+        nodes.append(Node(action.name, taken, given, action.attrs, None, None, node.location))
+        self.by_rank[nodes[-1]] = self._steps.setdefault(tuple(pairs), attrs)
+
+    def _reinterpret(self, node: Node, nodes: list[Node]) -> None:
+        """The rank's piece stays as it is, but for the shape that a `dist_reshape` gives it."""
+        meshes = [value.layout.mesh for value in leaves([*node.operands, *node.results]) if value.layout]
+        if not any(self.rank in mesh for mesh in meshes):
+            return
+        pieces = [self._values[v] for v in leaves(node.operands) if self._is_here(v)]
+        results = [value for value in leaves(node.results) if self._is_here(value)]
+        if len(pieces) != 1 or len(results) != 1:
+            raise CompileError(f"{node.name} does not give rank {self.rank} one piece for one", node.location)
+        (piece,), (result,) = pieces, results
+        wanted = self._define(result)
+        if result.layout is None or (piece.ndim == wanted.ndim and _agree(piece.shape, wanted.shape)):
+            self._values[result] = piece
+        elif node.name == DIST_RESHAPE and (
+            DYNAMIC in piece.shape or piece.tensor.size == wanted.tensor.size
+        ):
+            builder = NodeBuilder()
+            shape = builder.slot(wanted.shape)
+            nodes += [
+                *builder.nodes,
+                Node("pd_op.reshape", [piece, shape], [wanted], {}, None, None, node.location),
+            ]
+        else:
+            raise CompileError(
+                f"{node.name}: rank {self.rank} holds {piece.tensor}, but the result needs {wanted.tensor} there",
+                node.location,
+            )
+
+
+def _agree(first: Sequence[int], second: Sequence[int]) -> bool:
+    return all(a == b or DYNAMIC in (a, b) for a, b in zip(first, second))
+
+
+def _follow_short_shards(node: Node) -> None:
+    """An op on a rank's own tensors is typed for the largest shard; a short one needs its true types."""
+    call = call_of(node)
+    if rule := rule_of(replace(call, results=None)):
+        for slot, implied in zip(node.results, infer(call, rule)):
+            for value, tensor in zip(leaves([slot]), leaves([implied])):
+                value.tensor = Tensor(tensor.shape, value.dtype)
+
+
+def ranks_of(boxed: Block) -> tuple[int, ...]:
+    return tuple(sorted({rank for mesh in meshes_of(boxed) for rank in mesh.ids}))
+
+
+def meshes_of(boxed: Block) -> list[Mesh]:
+    meshes = [v.layout.mesh for node in boxed.walk() for v in leaves(node.results) if v.layout]
+    return list(dict.fromkeys(meshes + [node.mesh for node in boxed.walk() if node.mesh]))
+
+
+@dataclass(frozen=True)
+class LowerPass(ModulePass):
+    """Needs a boxed module. Leaves one rank's program, with nothing of the dist dialect in it."""
+
+    name = "dist-lower"
+
+    rank: int = 0
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        boxed = read(op)
+        program = Lowering(boxed, self.rank).program
+        if self.rank not in ranks_of(boxed):
+            raise CompileError(f"rank {self.rank} is on none of the program's meshes")
+        rewrite(op, program)

@@ -1,0 +1,31 @@
+"""Options that several passes and commands share."""
+
+import re
+from abc import ABC
+from dataclasses import dataclass
+
+from distir.planning.cost import CostModel
+from xdsl.passes import ModulePass
+
+from distir.errors import FormatError
+
+_DEFAULT = CostModel()
+
+
+@dataclass(frozen=True)
+class CostedPass(ModulePass, ABC):
+    latency: float | int = _DEFAULT.latency
+    bandwidth: float | int = _DEFAULT.bandwidth
+    flops: float | int = _DEFAULT.flops
+
+    def cost(self) -> CostModel:
+        return CostModel(float(self.latency), float(self.bandwidth), float(self.flops))
+
+
+def parse_bytes(size: str | float) -> int:
+    """`300MB` is 300e6 bytes and `300MiB` is 300 * 2**20."""
+    found = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?b?\s*", str(size), re.IGNORECASE)
+    if not found:
+        raise FormatError(f"{size!r} is not a size such as 300MB or 16GiB")
+    power = " kmgt".index((found[2] or " ").lower())
+    return round(float(found[1]) * float((1024 if found[3] else 1000) ** power))

@@ -1,0 +1,74 @@
+"""The options that go with a MODEL, wherever one is taken."""
+
+import argparse
+import shlex
+from typing import TYPE_CHECKING
+
+from distir.errors import LayoutError
+
+from . import costs
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+    from distir.passes import Plan
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a .pir, .mlir or Paddle .json program; - for stdin")
+    group = parser.add_argument_group("sharding")
+    group.add_argument("--mesh", help="the mesh for --shard and --auto, such as dp=2,tp=4")
+    group.add_argument(
+        "--shard",
+        action="append",
+        default=[],
+        metavar="NAME=PLACEMENTS",
+        help="lay out the inputs and outputs that match NAME, such as 'fc*_w=R,S[1]'; repeatable",
+    )
+    group.add_argument("--auto", action="store_true", help="choose the layouts of unannotated inputs too")
+    group.add_argument("--memory", metavar="SIZE", help="bound each rank's peak memory, such as 300MB")
+    group.add_argument(
+        "--strict", action="store_true", help="refuse communication not written as a reshard, and unknown ops"
+    )
+    group.add_argument("--cluster", metavar="FILE", help="Paddle's cluster JSON, or a device mesh or mapper")
+    costs.add_arguments(parser)
+
+
+def load_model(args: argparse.Namespace) -> "ModuleOp":
+    from distir.formats.loading import load
+    from distir.layout.spelling import parse_mesh
+
+    from distir.passes import annotate, parse_shards
+
+    if args.shard and not args.mesh:
+        raise LayoutError("--shard needs --mesh, such as --mesh dp=2,tp=4")
+    if not args.mesh:
+        return load(args.model)
+    mesh, placements = parse_mesh(args.mesh), parse_shards(args.shard)
+    return annotate(load(args.model), mesh, placements)
+
+
+def is_sharded(args: argparse.Namespace, module: "ModuleOp") -> bool:
+    from distir.dialects.types import describe
+
+    if args.mesh or args.auto or args.memory or args.cluster:
+        return True
+    described = (describe(result.type) for op in module.walk() for result in op.results)
+    return any(tensor and tensor[1] for tensor in described)
+
+
+def compile_model(args: argparse.Namespace, module: "ModuleOp") -> "Plan":
+    from distir.passes import partition
+
+    cluster = None
+    if args.cluster:
+        from distir.formats.cluster import load_cluster
+
+        cluster = load_cluster(args.cluster)
+    cost = costs.cost_model(args)
+    return partition(module, cost, auto=args.auto, memory=args.memory, strict=args.strict, cluster=cluster)
+
+
+def shard_options(plan: "Plan") -> list[str]:
+    """The inputs' layouts, as options that give them again."""
+    return [f"--shard {shlex.quote(f'{name}={port.layout}')}" for name, port in plan.manifest.inputs.items()]

@@ -1,0 +1,44 @@
+"""`distir partition`: writes one program for each rank."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from distir.support import paused_gc
+
+from . import model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model.add_arguments(parser)
+    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder to write")
+    parser.add_argument("--rank", type=int, metavar="N", help="write only this rank's program")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+@paused_gc()
+def run(args: argparse.Namespace) -> None:
+    from distir.runtime.folder import write_folder
+
+    from distir.formats.pdiparams import weights_beside
+
+    plan = model.compile_model(args, model.load_model(args))
+    report: dict[str, Any] = plan.report.as_dict()
+    extra = {}
+    if topology := plan.cost.topology:
+        from distir.formats.cluster import mapper_bytes
+
+        report["devices"] = {rank: topology.devices[rank] for rank in plan.ranks}
+        extra["mapper.bin"] = mapper_bytes(topology)
+    if args.auto:
+        report["shards"] = {name: str(port.layout) for name, port in plan.manifest.inputs.items()}
+    ranks = None if args.rank is None else [args.rank]
+    write_folder(plan, args.output, ranks, weights=weights_beside(Path(args.model)), extra=extra)
+    if args.json:
+        print(json.dumps(report, indent=1))
+        return
+    print(f"wrote {len(ranks or plan.ranks)} of {len(plan.ranks)} ranks to {args.output}")
+    print(plan.report)
+    if args.auto:
+        print("chosen layouts:", *model.shard_options(plan), sep="\n  ")
