@@ -8,14 +8,26 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from distir.errors import DistirError as DistirError
+    from distir.formats.cluster import load_cluster as load_cluster
+    from distir.formats.paddle_live import from_paddle as from_paddle
     from distir.graph.program import Builder as Builder
     from distir.layout import Layout as Layout
     from distir.layout import Mesh as Mesh
+    from distir.layout import Partial as Partial
+    from distir.layout import Replicate as Replicate
+    from distir.layout import Shard as Shard
+    from distir.layout import Tensor as Tensor
+    from distir.layout.spelling import parse_layout as parse_layout
+    from distir.layout.spelling import parse_mesh as parse_mesh
     from distir.passes import Plan as Plan
     from distir.passes import annotate as annotate
     from distir.passes import partition as partition
+    from distir.planning.cost import CostModel as CostModel
+    from distir.planning.reshard import plan_reshard as plan_reshard
 
 _HOMES = {
+    "from_paddle": "formats.paddle_live",
+    "load_cluster": "formats.cluster",
     "Builder": "graph.program",
     "Plan": "passes.plan",
     "annotate": "passes.annotate",
@@ -23,6 +35,14 @@ _HOMES = {
     "DistirError": "errors",
     "Layout": "layout",
     "Mesh": "layout",
+    "Partial": "layout",
+    "Replicate": "layout",
+    "Shard": "layout",
+    "Tensor": "layout",
+    "parse_layout": "layout.spelling",
+    "parse_mesh": "layout.spelling",
+    "CostModel": "planning.cost",
+    "plan_reshard": "planning.reshard",
 }
 __all__ = sorted(_HOMES)
 

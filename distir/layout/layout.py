@@ -83,6 +83,21 @@ class Layout:
     def is_replicated(self) -> bool:
         return not self.pending and not any(self.dims)
 
+    @property
+    def idle_axes(self) -> tuple[int, ...]:
+        """The mesh axes along which ranks hold replicas."""
+        busy = {axis for axes in self.dims for axis in axes}.union(axis for axis, _ in self.pending)
+        return tuple(axis for axis in range(self.mesh.ndim) if axis not in busy)
+
+    @property
+    def essential(self) -> "Layout":
+        """The same data on every rank, said without the mesh axes of size 1."""
+        sizes = self.mesh.shape
+        if 1 not in sizes:
+            return self
+        dims = tuple(tuple(axis for axis in axes if sizes[axis] > 1) for axes in self.dims)
+        return Layout(self.mesh, dims, tuple(entry for entry in self.pending if sizes[entry[0]] > 1))
+
     def is_even(self, shape: Shape) -> bool:
         """Whether every rank's static local shape is the same."""
         return all(n == DYNAMIC or n % self.mesh.parts(axes) == 0 for n, axes in zip(shape, self.dims))

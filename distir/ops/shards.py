@@ -1,0 +1,59 @@
+"""The local halves of resharding. They appear only in per-rank programs, so they have no rules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from distir.layout import DYNAMIC, Shape, chunk
+from distir.ops.registry import define
+
+
+def _chunk(x: Any, *, parts: Sequence[int], dims: Sequence[int], picks: Sequence[int]) -> Any:
+    """Cut k keeps chunk `picks[k]` of `parts[k]` along `dims[k]`."""
+    spans = [(0, n) for n in x.shape]
+    for count, dim, pick in zip(parts, dims, picks):
+        spans[dim] = chunk(*spans[dim], count, pick)
+    return x[(*(slice(*span) for span in spans), ...)]
+
+
+def _window(
+    x: Any,
+    *,
+    starts: Sequence[int],
+    shape: Shape,
+    parts: Sequence[int] = (),
+    dims: Sequence[int] = (),
+    picks: Sequence[int] = (),
+) -> Any:
+    """After any cuts, the box of `shape` at `starts`. Where it lies outside `x` it holds zeros."""
+    x = _chunk(x, parts=parts, dims=dims, picks=picks)
+    shape = tuple(have if n == DYNAMIC else n for n, have in zip(shape, x.shape))
+    inside = x[(*(slice(max(at, 0), max(at + n, 0)) for at, n in zip(starts, shape)), ...)]
+    if inside.shape == shape:
+        return inside
+    result = np.zeros(shape, x.dtype)
+    result[tuple(slice(max(-at, 0), max(-at, 0) + n) for at, n in zip(starts, inside.shape))] = inside
+    return result
+
+
+def _term(
+    x: Any,
+    *,
+    keep: bool,
+    identity: int,
+    scale: Sequence[int] = (1, 1),
+    starts: Sequence[int] = (),
+    shape: Shape = (),
+) -> Any:
+    """A rank's term of a pending reduction: the identity, or `x` padded and times the fraction `scale`."""
+    if not keep:
+        return np.full(shape or x.shape, identity, x.dtype)
+    if scale[0] != scale[1]:
+        x = x * scale[0] / scale[1]
+    return _window(x, starts=starts, shape=shape) if shape else x
+
+
+define("prim.chunk", _chunk, None)
+define("prim.window", _window, None)
+define("prim.term", _term, None)

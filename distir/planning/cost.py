@@ -1,0 +1,64 @@
+"""The one model that prices work and traffic."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Protocol
+
+from distir.errors import CompileError
+from distir.layout import Mesh
+
+Link = tuple[float, float]
+"""A latency in seconds and a bandwidth in bytes a second."""
+
+
+class Network(Protocol):
+    """What the cost model asks of a cluster. It must be hashable."""
+
+    def link(self, mesh: Mesh, axes: tuple[int, ...], /) -> Link: ...
+
+    def between(self, source: Mesh, target: Mesh, /) -> Link: ...
+
+    def flops(self, mesh: Mesh, /) -> float: ...
+
+    def memory(self, mesh: Mesh, /) -> float | None: ...
+
+    def refine(self, mesh: Mesh, /) -> tuple[Mesh, tuple[tuple[int, ...], ...]] | None: ...
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """seconds = work / flops + bytes received / bandwidth + collectives * latency, on the busiest rank.
+
+    A `topology` replaces the three flat figures by those of its links and devices.
+    """
+
+    latency: float = 5e-6
+    bandwidth: float = 100e9
+    flops: float = 100e12
+    topology: Network | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("latency", "bandwidth", "flops"):
+            figure, may_be_zero = getattr(self, name), name == "latency"
+            is_number = isinstance(figure, Real) and math.isfinite(figure)
+            if not is_number or figure < 0 or (figure == 0 and not may_be_zero):
+                least = "zero or more" if may_be_zero else "above zero"
+                raise CompileError(f"{name} must be a finite number, {least}, not {figure!r}")
+
+    def link(self, mesh: Mesh, axes: Sequence[int]) -> Link:
+        """The link of the slowest group along `axes`."""
+        if self.topology is None:
+            return self.latency, self.bandwidth
+        return self.topology.link(mesh, tuple(axes))
+
+    def between(self, source: Mesh, target: Mesh) -> Link:
+        """The slowest link from one mesh to another."""
+        if self.topology is None:
+            return self.latency, self.bandwidth
+        return self.topology.between(source, target)
+
+    def rate(self, mesh: Mesh) -> float:
+        """The flops of the slowest device."""
+        return self.flops if self.topology is None else self.topology.flops(mesh)

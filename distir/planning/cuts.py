@@ -1,0 +1,107 @@
+"""Ordered lists of mesh axes as integers, so that NumPy compares thousands of layouts at once.
+
+A set of axes is a bit mask. A list of axes, the *cuts* of one dimension, has a byte for each of its
+axes, outermost lowest, in which only that axis's bit is set. So one list is a prefix of another
+exactly when its bits are among the other's. Arrays of cuts have the tensor's dimensions first.
+"""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distir.layout import Layout, Mesh, Shape
+
+Bits = NDArray[np.uint64]
+Flags = NDArray[np.bool_]
+Floats = NDArray[np.float64]
+
+_EVERY_BYTE = np.uint64(0x0101010101010101)
+
+
+def mask_of(axes: Iterable[int]) -> int:
+    return sum(1 << axis for axis in axes)
+
+
+def axes_of(mask: int) -> tuple[int, ...]:
+    return tuple(axis for axis in range(8) if mask >> axis & 1)
+
+
+def encode(axes: Iterable[int]) -> int:
+    return sum(1 << 8 * depth + axis for depth, axis in enumerate(axes))
+
+
+def decode(cuts: int) -> tuple[int, ...]:
+    return tuple(byte.bit_length() - 1 for byte in cuts.to_bytes(8, "little") if byte)
+
+
+_IN_MESH_ORDER = np.array([encode(axes_of(mask)) for mask in range(256)], np.uint64)
+
+
+@lru_cache(maxsize=1 << 16)
+def cuts_of(layout: Layout) -> tuple[int, ...]:
+    return tuple(map(encode, layout.essential.dims))
+
+
+def look_up(table: NDArray[np.generic], masks: Bits) -> Floats:
+    return table.take(masks.view(np.int64))  # type: ignore[return-value]
+
+
+def in_mesh_order(masks: Bits) -> Bits:
+    return _IN_MESH_ORDER.take(masks.view(np.int64))
+
+
+def members(cuts: Bits) -> Bits:
+    """The set of axes in each list: the product sums all bytes into the highest."""
+    return cuts * _EVERY_BYTE >> np.uint64(56)
+
+
+def used(cuts: Bits) -> Bits:
+    """The set of axes that split any dimension."""
+    return members(np.bitwise_or.reduce(cuts, axis=0))
+
+
+def is_prefix(short: Bits, long: Bits) -> Flags:
+    return np.equal(short & long, short)
+
+
+def before(cuts: Bits, stops: Bits) -> Bits:
+    """Each list up to the first of its bits that is in `stops`."""
+    stops = cuts & stops
+    return cuts & ~stops & (stops - np.uint64(1))
+
+
+def join(outer: Bits, inner: Bits) -> Bits:
+    return outer | inner << (np.bitwise_count(outer) << 3)
+
+
+def follow(cuts: Bits, guide: Bits, free: Bits) -> Bits:
+    """Extend each list that is a prefix of `guide` along it, for as long as its axes are `free`."""
+    return cuts | before(guide, ~(cuts | free * _EVERY_BYTE)) * is_prefix(cuts, guide)
+
+
+def travel(source: Bits, target: Bits) -> Bits:
+    """The axes along which data moves: past the common prefix, in dimensions that are not just sliced."""
+    return used_by_any((source | target) & ~before(source, ~target), ~is_prefix(source, target))
+
+
+def used_by_any(cuts: Bits, chosen: Flags) -> Bits:
+    """Like `used`, for the chosen dimensions, where an axis may be listed more than once."""
+    cuts = np.bitwise_or.reduce(cuts * chosen, axis=0)
+    for width in (32, 16, 8):
+        cuts = cuts | cuts >> np.uint64(width)
+    return cuts & np.uint64(255)
+
+
+@lru_cache(maxsize=256)
+def group_sizes(mesh_shape: Shape) -> Floats:
+    """For each set of axes, how many ranks a group along it has."""
+    sizes = np.ones(1)
+    for n in mesh_shape:
+        sizes = np.concatenate([sizes, sizes * n])
+    return sizes
+
+
+def parts(mesh: Mesh, cuts: Bits) -> Floats:
+    return look_up(group_sizes(mesh.shape), members(cuts))

@@ -1,0 +1,179 @@
+"""What it costs to bring every rank the part of its new box that it lacks, for many pairs at once."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distir.layout import DYNAMIC, Mesh, Shape, Tensor
+from distir.layout.tensor import ITEM_SIZES, nominal
+from distir.planning import cuts as bits
+from distir.planning.cost import CostModel
+from distir.planning.cuts import Bits, Flags, Floats
+
+_BATCH = 1 << 16
+"""Pairs times ranks compared at a time: few enough to stay in the processor's cache."""
+
+
+class Side(NamedTuple):
+    """One end of many moves: the cuts of each dimension, and the axes that stay pending."""
+
+    mesh: Mesh
+    cuts: Bits
+    kept: Bits
+
+
+@lru_cache(maxsize=256)
+def links(cost: CostModel, mesh: Mesh) -> tuple[Floats, Floats]:
+    """The latency and the bandwidth for each set of axes. The empty set costs nothing."""
+    table = [(0.0, np.inf)] + [cost.link(mesh, bits.axes_of(mask)) for mask in range(1, 1 << mesh.ndim)]
+    latency, bandwidth = np.array(table, np.float64).T.copy()
+    return latency, bandwidth
+
+
+def collective_seconds(cost: CostModel, mesh: Mesh, axes: Bits, received: Floats) -> Floats:
+    latency, bandwidth = links(cost, mesh)
+    return bits.look_up(latency, axes) + received / bits.look_up(bandwidth, axes)
+
+
+def largest_extents(shape: Shape, mesh: Mesh, cuts: Bits) -> Floats:
+    return np.ceil(np.array(shape, np.float64).reshape(-1, 1, 1) / bits.parts(mesh, cuts))
+
+
+def price_moves(tensor: Tensor, source: Side, target: Side, cost: CostModel) -> tuple[Floats, Flags]:
+    """The seconds of each move, and whether it needs communication."""
+    lacking = _lacking(nominal(tensor.shape), source, target)
+    travels = _may_travel(tensor.shape, source, target) if DYNAMIC in tensor.shape else lacking > 0
+    received = lacking * ITEM_SIZES[tensor.dtype]
+    if cost.topology is not None and source.mesh == target.mesh:
+        axes = bits.travel(source.cuts, target.cuts)
+        return collective_seconds(cost, source.mesh, axes, received) * travels, travels
+    latency, bandwidth = cost.between(source.mesh, target.mesh)
+    return (latency + received / bandwidth) * travels, travels
+
+
+@lru_cache(maxsize=256)
+def positions_in(source: Mesh, target: Mesh) -> NDArray[np.intp]:
+    """Where each rank of `target` is among the ids of `source`, or -1."""
+    places = {rank: at for at, rank in enumerate(source.ids)}
+    return np.array([places.get(rank, -1) for rank in target.ids], np.intp)
+
+
+@lru_cache(maxsize=4096)
+def further_cuts(
+    source: Mesh, source_axes: tuple[int, ...], target: Mesh, target_axes: tuple[int, ...]
+) -> tuple[int, ...] | None:
+    """The axes by which every rank cuts its old chunk to get its new one, whatever the extent."""
+    places = positions_in(source, target)
+    nests = len(source_axes) <= len(target_axes) and places.min() >= 0
+    if nests and all(
+        source.shape[old] == target.shape[new]
+        and np.array_equal(source.coordinates[old, places], target.coordinates[new])
+        for old, new in zip(source_axes, target_axes)
+    ):
+        return target_axes[len(source_axes) :]
+    return None
+
+
+def _may_travel(shape: Shape, source: Side, target: Side) -> Flags:
+    """Whether data moves for some extent of the dynamic dimensions."""
+    roomy = source.mesh.size * target.mesh.size  # leaves no rank empty, which would hide what it lacks
+    travels = _lacking(tuple(roomy if n == DYNAMIC else n for n in shape), source, target) > 0
+    dynamic = [dim for dim, n in enumerate(shape) if n == DYNAMIC]
+    old, new = source.cuts[dynamic], target.cuts[dynamic]
+    if source.mesh == target.mesh:
+        return travels | ~bits.is_prefix(old, new).all(axis=0)
+    old, new, _ = np.broadcast_arrays(old, new, travels)
+    for row, column in np.argwhere(~travels):
+        travels[row, column] = any(
+            further_cuts(source.mesh, bits.decode(a), target.mesh, bits.decode(b)) is None
+            for a, b in zip(old[:, row, column].tolist(), new[:, row, column].tolist())
+        )
+    return travels
+
+
+def _lacking(shape: Shape, source: Side, target: Side) -> Floats:
+    """The elements that the worst-placed rank lacks."""
+    whole = np.array(shape, np.float64).reshape(-1, 1, 1)
+    new_parts = bits.parts(target.mesh, target.cuts)
+    new = np.ceil(whole / new_parts)
+    needed = new.prod(axis=0)
+    if source.mesh == target.mesh:
+        # With even chunks, two lists that part ways leave some rank with nothing that it needs.
+        old_parts = bits.parts(source.mesh, source.cuts)
+        old = np.ceil(whole / old_parts)
+        shared = source.cuts & target.cuts
+        sliced = shared == source.cuts
+        held = np.minimum(old, new).prod(axis=0) * (sliced | (shared == target.cuts)).all(axis=0)
+        lacking = needed - held
+        uneven = (old * old_parts != whole).any(axis=0) | (new * new_parts != whole).any(axis=0)
+        unsure = uneven & ~sliced.all(axis=0)
+    else:
+        lacking = needed + np.zeros(np.broadcast_shapes(source.cuts.shape[1:], source.kept.shape))
+        unsure = np.full(lacking.shape, positions_in(source.mesh, target.mesh)[0] >= 0)
+    for ranks in _samples(source.mesh, target.mesh) if unsure.any() else ():
+        found = _lacking_among(ranks, shape, _select(source, unsure), _select(target, unsure))
+        lacking[unsure] = found
+        unsure &= lacking < needed  # no rank can lack more than the largest box
+        if not unsure.any():
+            break
+    return lacking  # type: ignore[no-any-return]
+
+
+def _select(side: Side, chosen: Flags) -> Side:
+    cuts = np.broadcast_to(side.cuts, (len(side.cuts), *chosen.shape))[:, chosen]
+    return Side(side.mesh, cuts, np.broadcast_to(side.kept, chosen.shape)[chosen])
+
+
+@lru_cache(maxsize=256)
+def _samples(source: Mesh, target: Mesh) -> tuple[NDArray[np.intp], ...]:
+    """Positions in `target` to compare: on a large mesh, first those likely to be worst placed."""
+    everyone = np.arange(target.size)
+    last = np.array(target.shape)[:, None] - 1
+    likely = ((target.coordinates == 0) | (target.coordinates == last)).all(axis=0)
+    likely[positions_in(source, target).argmin()] = True
+    return (everyone[likely], everyone) if 4 * likely.sum() <= target.size else (everyone,)
+
+
+def _spans(n: int, mesh: Mesh, cuts: Bits, places: NDArray[np.intp]) -> tuple[Floats, Floats]:
+    """The start and stop of a dimension for each of `cuts` (rows) on each of `places` (columns)."""
+    sizes = np.array([*mesh.shape, *[1] * (9 - mesh.ndim)], np.float64)
+    coordinates = np.zeros((9, len(places)))
+    coordinates[: mesh.ndim] = mesh.coordinates[:, places]
+    start = np.zeros((len(cuts), len(places)))
+    stop = start + n
+    for depth in range(int(np.bitwise_count(cuts).max())):
+        axes = np.bitwise_count((cuts >> np.uint64(8 * depth)).astype(np.uint8) - np.uint8(1))  # none is 8
+        step = np.ceil((stop - start) / sizes[axes, None])
+        start = np.minimum(start + coordinates[axes] * step, stop)
+        stop = np.minimum(start + step, stop)
+    return start, stop
+
+
+def _lacking_among(ranks: NDArray[np.intp], shape: Shape, source: Side, target: Side) -> Floats:
+    """The most that any of `ranks` lacks, for a flat list of pairs."""
+    places = positions_in(source.mesh, target.mesh)[ranks]
+
+    def compare(n: int, old: Bits, new: Bits) -> tuple[Floats, Floats, NDArray[np.intp]]:
+        """New extents and overlaps for each distinct pair of lists, and the row of each pair."""
+        olds, old_row = np.unique(old, return_inverse=True)
+        news, new_row = np.unique(new, return_inverse=True)
+        pairs, row = np.unique(old_row * len(news) + new_row, return_inverse=True)
+        old_start, old_stop = (x[pairs // len(news)] for x in _spans(n, source.mesh, olds, places))
+        start, stop = (x[pairs % len(news)] for x in _spans(n, target.mesh, news, ranks))
+        return stop - start, np.maximum(np.minimum(stop, old_stop) - np.maximum(start, old_start), 0), row
+
+    tables = [compare(*dimension) for dimension in zip(shape, source.cuts, target.cuts)]
+    if source.mesh != target.mesh:
+        # A rank's old data counts only if it belongs to the same term of what stays pending.
+        _, overlap, row = compare(source.mesh.size, *map(bits.in_mesh_order, (source.kept, target.kept)))
+        tables.append((np.ones_like(overlap), ((overlap > 0) & (places >= 0)).astype(np.float64), row))
+    lacking, step = np.empty(len(source.kept)), max(1, _BATCH // len(ranks))
+    for at in range(0, len(lacking), step):
+        needed, held = (table[tables[0][2][at : at + step]] for table in tables[0][:2])
+        for extent, overlap, row in tables[1:]:
+            needed *= extent[row[at : at + step]]
+            held *= overlap[row[at : at + step]]
+        lacking[at : at + step] = (needed - held).max(axis=1)
+    return lacking

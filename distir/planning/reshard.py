@@ -1,0 +1,197 @@
+"""The planner that takes a tensor from any layout to any other."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from distir.errors import LayoutError
+from distir.layout import DYNAMIC, Layout, Shape, Tensor
+from distir.planning import cuts as bits
+from distir.planning.cost import CostModel
+from distir.planning.cuts import Bits, Floats
+from distir.planning.moves import positions_in
+from distir.planning.pending import refusal
+from distir.planning.routes import Route, Routes, Way, cheapest, spreads
+from distir.planning.step import LOCAL_KINDS, Step
+
+__all__ = ["ReshardPlan", "Step", "plan_reshard", "reshard_seconds"]
+
+_DEFAULT_COST = CostModel()
+_TIE = 1 + 1e-12
+
+
+class ReshardPlan(NamedTuple):
+    """Steps that lead from one layout to another, and the sum of their times on their busiest ranks."""
+
+    steps: tuple[Step, ...]
+    seconds: float
+
+    @property
+    def collectives(self) -> int:
+        return sum(step.kind not in LOCAL_KINDS for step in self.steps)
+
+
+def plan_reshard(
+    tensor: Tensor, source: Layout, target: Layout, cost: CostModel = _DEFAULT_COST
+) -> ReshardPlan:
+    """The cheapest plan found. With nothing pending, each rank receives just what it lacks, in one step."""
+    # Meshes that differ only in their names are equal, but the steps must keep the names.
+    return _plan(tensor.shape, tensor.dtype, source, target, cost, source.mesh.names, target.mesh.names)
+
+
+def reshard_seconds(
+    tensor: Tensor, sources: Sequence[Layout], targets: Sequence[Layout], cost: CostModel = _DEFAULT_COST
+) -> Floats:
+    """`plan_reshard(...).seconds` for each pair, or infinity where it refuses. Each list is on one mesh."""
+    if not sources or not targets:
+        return np.zeros((len(sources), len(targets)))
+    seconds = cheapest(tensor, sources, targets, cost)
+    if cost.topology is not None and sources[0].mesh == targets[0].mesh:
+        olds = {at: _refined(tensor.shape, old, cost) for at, old in enumerate(sources) if old.pending}
+        news = {at: _refined(tensor.shape, new, cost) for at, new in enumerate(targets)}
+        rows, columns = ({at: fine for at, fine in found.items() if fine} for found in (olds, news))
+        if rows and columns:
+            block = np.ix_(list(rows), list(columns))
+            staged = cheapest(tensor, list(rows.values()), list(columns.values()), cost)
+            seconds[block] = np.minimum(seconds[block], staged)
+    return seconds
+
+
+@lru_cache(maxsize=1 << 14)
+def _plan(
+    shape: Shape, dtype: str, source: Layout, target: Layout, cost: CostModel, *_names: object
+) -> ReshardPlan:
+    tensor = Tensor(shape, dtype)
+    if not len(shape) == len(source.dims) == len(target.dims):
+        raise LayoutError(
+            f"layouts of {len(source.dims)} and {len(target.dims)} dimensions do not fit {tensor}"
+        )
+    if reason := refusal(source.essential.pending, target.essential.pending, dtype):
+        raise LayoutError(reason)
+    if source == target:
+        return ReshardPlan((), 0.0)
+    if 0 in shape and DYNAMIC not in shape:
+        return ReshardPlan((Step("slice", source, target),), 0.0)
+    if spreads(tensor, source, target):
+        return ReshardPlan((Step("partial", source, target),), 0.0)
+    stops, seconds = _best(tensor, source.essential, target.essential, cost)
+    if cost.topology is not None and source.pending and source.mesh == target.mesh:
+        old, new = _refined(shape, source, cost), _refined(shape, target, cost)
+        if old and new and (staged := _best(tensor, old.essential, new.essential, cost))[1] * _TIE < seconds:
+            stops, seconds = [("relabel", old), *staged[0], ("relabel", target)], staged[1]
+    kinds, layouts = zip(*stops) if stops else (("relabel",), ())
+    return ReshardPlan(tuple(map(Step, kinds, (source, *layouts), (*layouts[:-1], target))), seconds)
+
+
+@lru_cache(maxsize=1 << 14)
+def _refined(shape: Shape, layout: Layout, cost: CostModel) -> Layout | None:
+    """The same boxes on a mesh none of whose axes mixes fast and slow links, if there is one."""
+    refinement = None if cost.topology is None else cost.topology.refine(layout.mesh)
+    if refinement is None:
+        return None
+    mesh, finer = refinement
+    dims = tuple(tuple(new for axis in axes for new in finer[axis]) for axes in layout.dims)
+    if any(len(new) > len(old) and n % mesh.parts(new) for n, old, new in zip(shape, layout.dims, dims)):
+        return None  # nested chunks equal flat ones only where they are even, which DYNAMIC never is
+    return Layout(mesh, dims, tuple((new, kind) for axis, kind in layout.pending for new in finer[axis]))
+
+
+_Stop = tuple[str, Layout]
+"""A kind of step and the layout that it leaves."""
+
+
+def _best(tensor: Tensor, source: Layout, target: Layout, cost: CostModel) -> tuple[list[_Stop], float]:
+    routes = list(Routes(tensor, [source], [target], cost))
+    least = min(route.seconds.item() for route in routes)
+    route = next(route for route in routes if route.seconds.item() <= least * _TIE)
+    stops, layout = [], source
+    for kind, after in _stops(tensor, source, target, route):
+        if after != layout:
+            stops.append((kind, after))
+            layout = after
+    return stops, least
+
+
+def _dims(cuts: Bits) -> tuple[tuple[int, ...], ...]:
+    return tuple(map(bits.decode, cuts.ravel().tolist()))
+
+
+def _stops(tensor: Tensor, layout: Layout, target: Layout, route: Route) -> Iterator[_Stop]:
+    for way, axes, cuts in route.stages:
+        pending = tuple((axis, kind) for axis, kind in layout.pending if not axes.item() >> axis & 1)
+        reduced = Layout(layout.mesh, _dims(cuts), pending)
+        yield "slice", _sliced_towards(layout, reduced)
+        yield "all_reduce" if way is Way.ALL_REDUCE else "reduce_scatter", reduced
+        layout = reduced
+    kept = bits.axes_of(route.landing.kept.item())
+    landing = Layout(target.mesh, _dims(route.landing.cuts), _carried(layout, kept))
+    if route.travels.item():
+        yield from _move(tensor.shape, layout, landing)
+    else:
+        yield "relabel" if _same_boxes(tensor.shape, layout, landing) else "slice", landing
+    yield "partial", target
+
+
+def _carried(layout: Layout, axes: tuple[int, ...]) -> tuple[tuple[int, str], ...]:
+    """What is pending in `layout`, on the corresponding axes of the mesh that it moves to."""
+    kinds = [kind for _, kind in layout.pending]
+    return tuple(zip(axes, kinds * len(axes) if len(set(kinds)) == 1 else kinds))
+
+
+def _sliced_towards(source: Layout, target: Layout) -> Layout:
+    """`source` after the target's next cuts along axes on which it is replicated."""
+    idle = np.array([bits.mask_of(source.idle_axes)], np.uint64)
+    old, new = (np.array(bits.cuts_of(layout), np.uint64) for layout in (source, target))
+    return Layout(source.mesh, _dims(bits.follow(old, new, idle)), source.pending)
+
+
+def _move(shape: Shape, source: Layout, target: Layout) -> Iterator[_Stop]:
+    """A standard collective where one moves no more than a direct exchange."""
+    static = DYNAMIC not in shape
+    if source.mesh != target.mesh:
+        arriving = positions_in(source.mesh, target.mesh) < 0
+        if static and source.mesh.size == 1 and not arriving.all() and target.is_replicated:
+            yield "broadcast", target
+        else:
+            yield (
+                "send" if static and arriving.all() and _pair_off(shape, source, target) else "exchange",
+                target,
+            )
+        return
+    sliced = _sliced_towards(source, target)
+    step = Step("exchange", sliced, target)
+    added, removed = step.added, step.removed
+    transposes = list(added) == list(removed) and not {*added.values()} & {*removed.values()}
+    if not added or (static and transposes):
+        yield "slice", sliced
+        yield "all_to_all" if added else "all_gather", target
+    else:
+        yield "exchange", target
+
+
+def _terms(layout: Layout) -> Layout:
+    """A layout whose boxes number the terms of what is pending."""
+    return Layout(layout.mesh, (tuple(axis for axis, _ in layout.pending),))
+
+
+def _pair_off(shape: Shape, source: Layout, target: Layout) -> bool:
+    """Whether ranks at the same position in the two meshes hold the same data."""
+    count = (source.mesh.size,)
+    return np.array_equal(source.boxes(shape), target.boxes(shape)) and np.array_equal(
+        _terms(source).boxes(count), _terms(target).boxes(count)
+    )
+
+
+def _same_boxes(shape: Shape, source: Layout, target: Layout) -> bool:
+    """Whether a move that needs no communication leaves every rank of the target as it is."""
+    places = positions_in(source.mesh, target.mesh)
+    if places.min() < 0 or any(
+        n == DYNAMIC and len(old) != len(new) for n, old, new in zip(shape, source.dims, target.dims)
+    ):
+        return False
+    known = tuple(0 if n == DYNAMIC else n for n in shape)
+    return source.local_shape(known) == target.local_shape(known) and all(
+        np.array_equal(old[places], new) for old, new in zip(source.boxes(known), target.boxes(known))
+    )

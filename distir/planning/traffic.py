@@ -1,0 +1,87 @@
+"""What each rank sends and receives in a step, counted without a loop over ranks."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from distir.layout import Layout, Tensor
+from distir.layout.tensor import ITEM_SIZES, nominal
+from distir.planning.cost import CostModel, Link
+from distir.planning.exchange import Exchange, Ints, travel_axes
+from distir.planning.moves import positions_in
+from distir.planning.step import GROUP_KINDS, LOCAL_KINDS, Step
+
+
+class Traffic(NamedTuple):
+    """Bytes and collectives for each of `ranks`. The arrays are shared: never change them in place."""
+
+    ranks: Ints
+    received: Ints
+    sent: Ints
+    collectives: Ints
+
+
+def shard_bytes(layout: Layout, tensor: Tensor) -> Ints:
+    """The size of each rank's shard, in the order of the mesh's ids."""
+    starts, stops = layout.boxes(nominal(tensor.shape))
+    sizes: Ints = (stops - starts).prod(axis=1) * ITEM_SIZES[tensor.dtype]
+    return sizes
+
+
+def step_traffic(step: Step, tensor: Tensor) -> Traffic:
+    """Over the ranks of the source mesh, then those that only the target mesh has."""
+    return _traffic(step, Tensor(tensor.shape, tensor.dtype))
+
+
+@lru_cache(maxsize=1024)
+def _traffic(step: Step, tensor: Tensor) -> Traffic:
+    kind, source, target = step
+    places = positions_in(source.mesh, target.mesh)
+    ranks = np.concatenate([source.mesh.grid.ravel(), target.mesh.grid.ravel()[places < 0]])
+    received, sent = np.zeros((2, len(ranks)), np.int64)
+    if kind in ("all_reduce", "reduce_scatter"):
+        axes, shards = step.group_axes, shard_bytes(target, tensor)
+        n = source.mesh.parts(axes)
+        if kind == "all_reduce":
+            received = sent = -(-2 * (n - 1) * shards // n)
+        else:
+            grid = shards.reshape(source.mesh.shape)
+            received, sent = (n - 1) * shards, (grid.sum(axis=axes, keepdims=True) - grid).ravel()
+    elif kind not in LOCAL_KINDS:
+        # Gathers, all-to-alls and sends move the very pieces that an exchange would.
+        given, taken = Exchange(source.essential, target.essential).elements(nominal(tensor.shape))
+        seats = np.where(places < 0, source.mesh.size + np.cumsum(places < 0) - 1, places)
+        sent[: len(given)], received[seats] = (
+            given * ITEM_SIZES[tensor.dtype],
+            taken * ITEM_SIZES[tensor.dtype],
+        )
+        if kind == "broadcast":
+            sent[0] = tensor.nbytes
+        elif kind == "send":
+            sent[: len(given)] = shard_bytes(source, tensor)
+    return Traffic(ranks, received, sent, np.full(len(ranks), kind not in LOCAL_KINDS, np.int64))
+
+
+def total_traffic(steps: Sequence[Step], tensor: Tensor) -> Traffic:
+    """The sum over some steps, for ranks in ascending order."""
+    each = np.concatenate(
+        [np.zeros((4, 0), np.int64), *(step_traffic(step, tensor) for step in steps)], axis=1
+    )
+    ranks, seats = np.unique(each[0], return_inverse=True)
+    totals = np.zeros((3, len(ranks)), np.int64)
+    np.add.at(totals, (slice(None), seats), each[1:])
+    return Traffic(ranks, *totals)
+
+
+def step_link(step: Step, cost: CostModel) -> Link:
+    """The latency and bandwidth at which a step is priced."""
+    kind, source, target = step
+    if kind in LOCAL_KINDS:
+        return cost.latency, cost.bandwidth
+    if source.mesh != target.mesh:
+        return cost.between(source.mesh, target.mesh)
+    return cost.link(
+        source.mesh, sorted(step.group_axes) if kind in GROUP_KINDS else travel_axes(source, target)
+    )
