@@ -53,6 +53,7 @@ def _keywords(function: Callable[..., Any] | None) -> frozenset[str]:
 _OPS: dict[str, OpDef] = {}
 _FAMILIES: tuple[str, ...] = (
     "constants",
+    "softmax", "norms", "indexing", "fused",
     "shards",
 )  # fmt: skip
 
