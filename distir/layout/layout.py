@@ -124,6 +124,12 @@ class Layout:
                 stop[:] = np.minimum(start + step, stop)
         return starts, stops
 
+    def sizes(self, shape: Shape) -> NDArray[np.int64]:
+        """How many elements each of `mesh.ids` holds."""
+        starts, stops = self.boxes(shape)
+        sizes: NDArray[np.int64] = (stops - starts).prod(axis=1)
+        return sizes
+
     def local_shape(self, shape: Shape, rank: int | None = None) -> Shape:
         """The shape that `rank` holds; by default the first rank's, which is the largest."""
         if rank is None:
@@ -131,6 +137,11 @@ class Layout:
         else:
             extents = [stop - start for start, stop in self.box(shape, rank)]
         return tuple(DYNAMIC if n == DYNAMIC else extent for n, extent in zip(shape, extents))
+
+    def _repr_html_(self) -> str:
+        from distir.layout.drawing import layout_svg
+
+        return layout_svg(self)
 
     def __str__(self) -> str:
         """TVM's spelling. `S[0]@1` marks the axis that cuts second, where that is not mesh order."""

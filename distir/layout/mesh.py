@@ -112,5 +112,10 @@ class Mesh:
     def __hash__(self) -> int:
         return self._hash
 
+    def _repr_html_(self) -> str:
+        from distir.layout.drawing import mesh_svg
+
+        return mesh_svg(self)
+
     def __repr__(self) -> str:
         return f"Mesh({self.grid.tolist()}{f', names={self.names}' if self.names else ''})"

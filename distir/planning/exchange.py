@@ -140,22 +140,32 @@ class Exchange:
             ]
         return sends, receives
 
-    def elements(self, shape: Shape) -> tuple[Ints, Ints]:
-        """What each rank of the source mesh sends to others, and each of the target mesh receives."""
+    def _staying(self, shape: Shape) -> Ints:
+        """The elements that each rank of the target mesh has already."""
         old, new = self.source.boxes(shape), self.target.boxes(shape)
         senders, receivers = self._lanes
         places = positions_in(self.source.mesh, self.target.mesh)
-        lane_of = receivers.ravel().argsort() // receivers.shape[1]
-        stays = (places >= 0) & (self._block_of[places] // senders.shape[1] == lane_of)
+        lanes = receivers.ravel().argsort() // receivers.shape[1]
+        in_lane = (places >= 0) & (self._block_of[places] // senders.shape[1] == lanes)
         overlap = np.minimum(old[1][places], new[1]) - np.maximum(old[0][places], new[0])
-        own = np.maximum(overlap, 0).prod(axis=1) * stays
-        sent = np.zeros(self.source.mesh.size, np.int64)
-        if self.source.mesh.parts(self.source.idle_axes) == 1:  # an element's one holder serves everyone
-            sent += (old[1] - old[0]).prod(axis=1) * self.target.mesh.parts(self.target.idle_axes)
+        staying: Ints = np.maximum(overlap, 0).prod(axis=1) * in_lane
+        return staying
+
+    def received(self, shape: Shape) -> Ints:
+        """The elements that each rank of the target mesh receives from others."""
+        return self.target.sizes(shape) - self._staying(shape)
+
+    def sent(self, shape: Shape) -> Ints:
+        """The elements that each rank of the source mesh sends to others."""
+        source, target = self.source, self.target
+        if source.mesh.parts(source.idle_axes) == 1:  # an element's one holder serves all that need it
+            sent = source.sizes(shape) * target.mesh.parts(target.idle_axes)
         else:
+            sent = np.zeros(source.mesh.size, np.int64)
+            old, new, (senders, receivers) = source.boxes(shape), target.boxes(shape), self._lanes
             blocks, step = senders.size // senders.shape[2], max(1, _BATCH // receivers.shape[1])
             for first in range(0, blocks, step):
                 _, sizes, givers = self._pieces(old, new, np.arange(first, min(first + step, blocks)))
                 np.add.at(sent, givers.ravel(), sizes.ravel())
-        sent[places[stays]] -= own[stays]
-        return sent, (new[1] - new[0]).prod(axis=1) - own
+        np.subtract.at(sent, positions_in(source.mesh, target.mesh), self._staying(shape))
+        return sent

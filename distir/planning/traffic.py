@@ -25,9 +25,7 @@ class Traffic(NamedTuple):
 
 def shard_bytes(layout: Layout, tensor: Tensor) -> Ints:
     """The size of each rank's shard, in the order of the mesh's ids."""
-    starts, stops = layout.boxes(nominal(tensor.shape))
-    sizes: Ints = (stops - starts).prod(axis=1) * ITEM_SIZES[tensor.dtype]
-    return sizes
+    return layout.sizes(nominal(tensor.shape)) * ITEM_SIZES[tensor.dtype]
 
 
 def step_traffic(step: Step, tensor: Tensor) -> Traffic:
@@ -50,17 +48,12 @@ def _traffic(step: Step, tensor: Tensor) -> Traffic:
             grid = shards.reshape(source.mesh.shape)
             received, sent = (n - 1) * shards, (grid.sum(axis=axes, keepdims=True) - grid).ravel()
     elif kind not in LOCAL_KINDS:
-        # Gathers, all-to-alls and sends move the very pieces that an exchange would.
-        given, taken = Exchange(source.essential, target.essential).elements(nominal(tensor.shape))
+        # All other kinds deliver the very pieces that an exchange would.
+        exchange, shape = Exchange(source.essential, target.essential), nominal(tensor.shape)
         seats = np.where(places < 0, source.mesh.size + np.cumsum(places < 0) - 1, places)
-        sent[: len(given)], received[seats] = (
-            given * ITEM_SIZES[tensor.dtype],
-            taken * ITEM_SIZES[tensor.dtype],
-        )
-        if kind == "broadcast":
-            sent[0] = tensor.nbytes
-        elif kind == "send":
-            sent[: len(given)] = shard_bytes(source, tensor)
+        received[seats] = exchange.received(shape) * ITEM_SIZES[tensor.dtype]
+        given = source.sizes(shape) if kind == "broadcast" else exchange.sent(shape)
+        sent[: len(given)] = given * ITEM_SIZES[tensor.dtype]
     return Traffic(ranks, received, sent, np.full(len(ranks), kind not in LOCAL_KINDS, np.int64))
 
 
@@ -85,3 +78,21 @@ def step_link(step: Step, cost: CostModel) -> Link:
     return cost.link(
         source.mesh, sorted(step.group_axes) if kind in GROUP_KINDS else travel_axes(source, target)
     )
+
+
+def least_received(tensor: Tensor, source: Layout, target: Layout) -> int | None:
+    """The bytes that the worst-placed rank lacks, which no plan can beat. None if anything is pending."""
+    source, target = source.essential, target.essential
+    if source.pending or target.pending:
+        return None
+    return int(Exchange(source, target).received(nominal(tensor.shape)).max()) * ITEM_SIZES[tensor.dtype]
+
+
+def peak_bytes(tensor: Tensor, source: Layout, steps: Sequence[Step]) -> int:
+    """The most that a rank holds at once: the input throughout, and each step's operand and result."""
+    layouts = [source, *(step.target for step in steps if step.kind != "relabel")]
+    ranks = np.unique(np.concatenate([layout.mesh.grid.ravel() for layout in layouts]))
+    held = np.zeros((len(layouts) + 2, len(ranks)), np.int64)
+    for row, layout in zip(held, layouts):
+        row[np.searchsorted(ranks, layout.mesh.grid.ravel())] = shard_bytes(layout, tensor)
+    return int((held[0] + held[1:-1] + held[2:]).max())
