@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from distir.errors import FormatError
+from distir.limits import MAX_FILE_BYTES
+
 
 @contextmanager
 def paused_gc() -> Iterator[None]:
@@ -36,3 +39,13 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
+    """A whole file. A pipe has no size to ask for, so the read is bounded too."""
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        data = file.read(size or MAX_FILE_BYTES + 1) if size <= MAX_FILE_BYTES else b""
+    if max(size, len(data)) > MAX_FILE_BYTES:
+        raise FormatError(f"{path}: a file has at most {MAX_FILE_BYTES:,} bytes")
+    return data
