@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from distir.passes import partition as partition
     from distir.planning.cost import CostModel as CostModel
     from distir.planning.reshard import plan_reshard as plan_reshard
+    from distir.runtime.session import Session as Session
+    from distir.runtime.session import run as run
 
 _HOMES = {
     "from_paddle": "formats.paddle_live",
@@ -43,6 +45,8 @@ _HOMES = {
     "parse_mesh": "layout.spelling",
     "CostModel": "planning.cost",
     "plan_reshard": "planning.reshard",
+    "Session": "runtime.session",
+    "run": "runtime.session",
 }
 __all__ = sorted(_HOMES)
 

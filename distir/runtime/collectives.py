@@ -1,0 +1,323 @@
+"""The `comm` ops, each written once in terms of requests on flat buffers, which a transport answers."""
+
+import itertools
+from collections.abc import Callable, Collection, Generator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distir.errors import RunError
+from distir.graph.nodes import Node, Value, leaves
+from distir.layout import DYNAMIC, Box, Layout, Mesh, Shape
+from distir.runtime.elements import Array, dtype_named, finished
+from distir.runtime.kernels import Env, Step, check_shape
+from distir.runtime.packing import Packing, Spans, bytes_of, joined, parted
+from distir.runtime.pieces import extents, index_of, whole_shape
+
+NOTHING = np.empty(0, np.uint8)
+_NO_SPANS = Spans((), (), 0)
+_KEPT_SHAPES = 64
+"""A node with dynamic shapes remembers the packings of this many."""
+
+
+class Request(NamedTuple):
+    """What a rank asks of the transport. `data` and the reply are flat bytes, and spans are by member.
+
+    | kind           | `data`                     | reply                                          |
+    |----------------|----------------------------|------------------------------------------------|
+    | all_reduce     | this member's part         | the reduction                                  |
+    | reduce_scatter | its part of all of `sent`  | the reduction of its own span                  |
+    | all_gather     | its piece                  | every member's piece, at `received`            |
+    | all_to_all     | a span of `sent` for each  | a new buffer with what each sent, at `received`|
+    | broadcast      | the root's bytes           | the same bytes                                 |
+    | send           | likewise, in a group of the sender and the receiver                         |
+    """
+
+    kind: str
+    group: tuple[int, ...]
+    data: Array
+    node: Node | None
+    """None for what the runtime adds of its own, such as an exchange of sizes."""
+    sent: Spans = _NO_SPANS
+    received: Spans = _NO_SPANS
+    reduction: str = ""
+    dtype: np.dtype[Any] = NOTHING.dtype
+    root: int = 0
+    sizes: Sequence[int] = ()
+    """The bytes of each tensor of an all_reduce."""
+
+
+Talk = Generator[Request, Array, Sequence[Array]]
+Collective = Callable[[list[Array]], Talk]
+
+
+def group_of(node: Node, rank: int) -> tuple[int, ...]:
+    """The ranks that meet in a comm op; the sender and the receiver, for those."""
+    key = "peer" if node.name in ("comm.send", "comm.recv") else "group"
+    if key not in node.attrs:
+        raise RunError(f"{node.name} lacks the attribute {key!r}", node.location)
+    group = node.attrs[key]
+    if key == "peer":
+        group = (rank, group) if node.name == "comm.send" else (group, rank)
+    if rank not in group or len(set(group)) != len(group):
+        raise RunError(f"rank {rank} cannot run {node.name} in the group {list(group)}", node.location)
+    return tuple(group)
+
+
+def share_shapes(group: tuple[int, ...], shapes: Sequence[Shape]) -> Generator[Request, Array, list[Any]]:
+    """For each of this rank's shapes, the corresponding shape on every member, by rank."""
+    own = np.array([n for shape in shapes for n in shape], np.int64)
+    spans = Spans.consecutive([own.nbytes] * len(group))
+    table = yield Request("all_gather", group, bytes_of(own), None, received=spans)
+    rows = table.view(np.int64).reshape(len(group), own.size).tolist()
+    bounds = itertools.pairwise(itertools.accumulate(map(len, shapes), initial=0))
+    return [{rank: tuple(row[start:stop]) for rank, row in zip(group, rows)} for start, stop in bounds]
+
+
+def _dtypes(values: Sequence[Value]) -> tuple[np.dtype[Any], ...]:
+    return tuple(dtype_named(value.dtype) for value in values)
+
+
+@lru_cache(4096)
+def _cut(
+    parts: tuple[int, ...], dims: tuple[int, ...], ndim: int, ids: tuple[int, ...] | None = None
+) -> Layout:
+    """A cut list is a layout on a mesh with an axis for each cut."""
+    axes = tuple(tuple(cut for cut, cut_dim in enumerate(dims) if cut_dim == dim) for dim in range(ndim))
+    return Layout(Mesh.from_shape(parts, ids), axes)
+
+
+def _cuts(node: Node, key: str, ids: tuple[int, ...] | None = None) -> tuple[Layout, ...]:
+    rows = zip(node.attrs[key], leaves(node.operands), strict=True)
+    return tuple(_cut(node.attrs["parts"], dims, value.ndim, ids) for dims, value in rows)
+
+
+@lru_cache(1024)
+def _chunks(
+    cuts: tuple[Layout, ...],
+    members: tuple[int, ...],
+    shapes: tuple[Shape, ...],
+    dtypes: tuple[np.dtype[Any], ...],
+    gapless: bool,
+) -> tuple[Packing, list[list[Shape]]]:
+    """How each member's chunks of some arrays are packed, and their shapes."""
+    boxes = [[cut.box(shape, member) for cut, shape in zip(cuts, shapes)] for member in members]
+    return Packing(shapes, dtypes, boxes, gapless), [[extents(box) for box in row] for row in boxes]
+
+
+def _all_reduce(node: Node, group: tuple[int, ...], rank: int) -> Collective:
+    reduction, dtypes = node.attrs["reduce"], _dtypes(leaves(node.operands))
+
+    def talk(arrays: list[Array]) -> Talk:
+        data, sizes = joined(arrays), [array.nbytes for array in arrays]
+        total = yield Request(
+            "all_reduce", group, data, node, reduction=reduction, dtype=dtypes[0], sizes=sizes
+        )
+        return [finished(a, reduction, len(group)) for a in parted(total, [a.shape for a in arrays], dtypes)]
+
+    return talk
+
+
+def _reduce_scatter(node: Node, group: tuple[int, ...], rank: int) -> Collective:
+    reduction, dtypes, cuts = node.attrs["reduce"], _dtypes(leaves(node.operands)), _cuts(node, "dims")
+    picked = tuple(slice(None) if pick < 0 else pick for pick in node.attrs["picks"])
+    members, me = tuple(cuts[0].mesh.grid[picked].ravel().tolist()), group.index(rank)
+
+    def talk(arrays: list[Array]) -> Talk:
+        packing, chunks = _chunks(cuts, members, tuple([array.shape for array in arrays]), dtypes, True)
+        data = packing.pack(arrays)
+        total = yield Request(
+            "reduce_scatter", group, data, node, packing.spans, _NO_SPANS, reduction, dtypes[0]
+        )
+        return [finished(array, reduction, len(group)) for array in parted(total, chunks[me], dtypes)]
+
+    return talk
+
+
+def _wholes(cuts: Sequence[Layout], known: Sequence[Shape], arrays: list[Array]) -> Generator[Any, Any, Any]:
+    """The shapes of the tensors that `arrays` are chunks of. Only a cut extent needs the other members."""
+    if any(n == DYNAMIC and axes for cut, shape in zip(cuts, known) for n, axes in zip(shape, cut.dims)):
+        tables = yield from share_shapes(cuts[0].mesh.ids, [array.shape for array in arrays])
+        return tuple(whole_shape(cut, table) for cut, table in zip(cuts, tables))
+    return tuple(
+        tuple(own if n == DYNAMIC else n for n, own in zip(shape, array.shape))
+        for shape, array in zip(known, arrays)
+    )
+
+
+def _check_chunks(arrays: Sequence[Array], shapes: Sequence[Shape], node: Node) -> None:
+    for array, shape in zip(arrays, shapes):
+        if array.shape != shape:
+            raise RunError(f"{node.name} has a piece of shape {list(array.shape)}, not {list(shape)}")
+
+
+def _all_gather(node: Node, group: tuple[int, ...], rank: int) -> Collective:
+    dtypes, cuts, me = _dtypes(leaves(node.operands)), _cuts(node, "dims", group), group.index(rank)
+    known = tuple(value.shape for value in leaves(node.results))
+    static = not any(DYNAMIC in shape for shape in known)
+    fixed = _chunks(cuts, group, known, dtypes, False) if static else None
+
+    def talk(arrays: list[Array]) -> Talk:
+        packing, chunks = fixed or _chunks(
+            cuts, group, (yield from _wholes(cuts, known, arrays)), dtypes, False
+        )
+        _check_chunks(arrays, chunks[me], node)
+        return packing.unpack(
+            (yield Request("all_gather", group, joined(arrays), node, received=packing.spans))
+        )
+
+    return talk
+
+
+def _within(box: Box | None, frame: Box) -> Box | None:
+    """The part of a box that lies in `frame`, in the frame's coordinates."""
+    if box is None:
+        return None
+    spans = tuple((max(a, c) - c, min(b, d) - c) for (a, b), (c, d) in zip(box, frame))
+    return spans if all(start < stop for start, stop in spans) else None
+
+
+class _Swap:
+    """Boxes go from the frames that a rank holds to the frames that it will hold.
+
+    `sends[member][i]` and `receives[member][i]` are boxes of tensor i in the frames' coordinate system.
+    """
+
+    def __init__(
+        self,
+        me: int,
+        dtypes: Sequence[np.dtype[Any]],
+        held: Sequence[Box],
+        sends: Sequence[Sequence[Box | None]],
+        wanted: Sequence[Box],
+        receives: Sequence[Sequence[Box | None]],
+    ) -> None:
+        leaving = [list(map(_within, row, held)) for row in sends]
+        arriving = [list(map(_within, row, wanted)) for row in receives]
+        # What stays on this rank is copied once, not through the buffers.
+        self._staying = [
+            (which, index_of(old), index_of(new))
+            for which, (old, new) in enumerate(zip(leaving[me], arriving[me]))
+            if old is not None and new is not None
+        ]
+        leaving[me], arriving[me] = [None] * len(held), [None] * len(wanted)
+        self._held = [extents(box) for box in held]
+        self._out = Packing(self._held, dtypes, leaving)
+        self._in = Packing([extents(box) for box in wanted], dtypes, arriving)
+
+    def talk(self, node: Node, group: tuple[int, ...], arrays: list[Array]) -> Talk:
+        _check_chunks(arrays, self._held, node)
+        reply = yield Request(
+            "all_to_all", group, self._out.pack(arrays), node, self._out.spans, self._in.spans
+        )
+        results = self._in.unpack(reply)
+        for which, old, new in self._staying:
+            results[which][new] = arrays[which][old]
+        return results
+
+
+def _all_to_all(node: Node, group: tuple[int, ...], rank: int) -> Collective:
+    operands, me = leaves(node.operands), group.index(rank)
+    olds, news = _cuts(node, "gather_dims", group), _cuts(node, "dims", group)
+    # An extent is whole before or after the op, unless both cut it.
+    known = [
+        tuple(
+            before if not was_cut else after if not is_cut else DYNAMIC
+            for before, after, was_cut, is_cut in zip(operand.shape, result.shape, old.dims, new.dims)
+        )
+        for operand, result, old, new in zip(operands, leaves(node.results), olds, news)
+    ]
+
+    @lru_cache(_KEPT_SHAPES)
+    def swap(shapes: tuple[Shape, ...]) -> _Swap:
+        held, wanted = (
+            [[cut.box(shape, member) for cut, shape in zip(cuts, shapes)] for member in group]
+            for cuts in (olds, news)
+        )
+        return _Swap(me, _dtypes(operands), held[me], wanted, wanted[me], held)
+
+    fixed = None if any(DYNAMIC in shape for shape in known) else tuple(known)
+
+    def talk(arrays: list[Array]) -> Talk:
+        return (yield from swap(fixed or (yield from _wholes(olds, known, arrays))).talk(node, group, arrays))
+
+    return talk
+
+
+def _exchange(node: Node, group: tuple[int, ...], rank: int) -> Collective:
+    from distir.planning.exchange import Exchange
+
+    exchange, known, dtype = (
+        Exchange.from_attrs(node.attrs),
+        node.attrs["shape"],
+        dtype_named(node.attrs["dtype"]),
+    )
+
+    @lru_cache(_KEPT_SHAPES)
+    def swap(shape: Shape) -> _Swap:
+        sends, receives = map(dict, exchange.transfers(shape, rank))
+        held, wanted = (
+            [layout.box(shape, rank)] if rank in layout.mesh else []
+            for layout in (exchange.source, exchange.target)
+        )
+        leaving, arriving = ([[boxes.get(peer)] for peer in group] for boxes in (sends, receives))
+        return _Swap(group.index(rank), [dtype], held, leaving, wanted, arriving)
+
+    def talk(arrays: list[Array]) -> Talk:
+        shape = known
+        if DYNAMIC in shape:
+            (shapes,) = yield from share_shapes(group, [arrays[0].shape if arrays else shape])
+            shape = whole_shape(exchange.source, shapes)
+        return (yield from swap(shape).talk(node, group, arrays))
+
+    return talk
+
+
+def _copy(node: Node, group: tuple[int, ...], rank: int) -> Collective:
+    """A broadcast, a send or a receive."""
+    kind, root = (
+        ("broadcast", group.index(node.attrs["root"])) if node.name == "comm.broadcast" else ("send", 0)
+    )
+    value = leaves([*node.results, *node.operands])[0]
+    if DYNAMIC in value.shape:
+        raise RunError(f"{node.name} needs a static shape, not {value.tensor}", node.location)
+    dtype = dtype_named(value.dtype)
+    spans = Spans.consecutive([value.tensor.nbytes * (member == root) for member in range(len(group))])
+
+    def talk(arrays: list[Array]) -> Talk:
+        data = bytes_of(arrays[0]) if rank == group[root] else NOTHING
+        reply = yield Request(kind, group, data, node, received=spans, dtype=dtype, root=root)
+        return parted(reply, [value.shape], [dtype])
+
+    return talk
+
+
+_COLLECTIVES = {
+    "comm.all_reduce": _all_reduce,
+    "comm.reduce_scatter": _reduce_scatter,
+    "comm.all_gather": _all_gather,
+    "comm.all_to_all": _all_to_all,
+    "comm.exchange": _exchange,
+    "comm.broadcast": _copy,
+    "comm.send": _copy,
+    "comm.recv": _copy,
+}
+
+
+def collective_step(node: Node, kept: Collection[Value], rank: int) -> Step:
+    if node.name not in _COLLECTIVES:
+        raise RunError(f"{node.name} is not a collective that distir knows", node.location)
+    try:
+        talk = _COLLECTIVES[node.name](node, group_of(node, rank), rank)
+    except (LookupError, TypeError, ValueError) as error:
+        raise RunError(f"the attributes of {node.name} do not fit it: {error!r}", node.location) from error
+    operands, results = leaves(node.operands), leaves(node.results)
+
+    def step(env: Env) -> Generator[Request, Array, None]:
+        for value, array in zip(results, (yield from talk([env[value] for value in operands]))):
+            check_shape(array, value.tensor, node)
+            if value in kept:
+                env[value] = array
+
+    return step

@@ -1,0 +1,85 @@
+"""Checks the arrays that a user gives, and cuts from them only what each rank holds."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from distir.errors import RunError
+from distir.formats.arrays import Stored
+from distir.layout import Box, Tensor
+from distir.runtime.elements import NARROW, Array, dtype_named, name_of
+from distir.runtime.manifest import Port
+from distir.runtime.pieces import fits, index_of, part_of
+
+Source = Array | Stored
+
+_LADDER = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
+"""An array converts to a kind of element no lower than its own."""
+
+
+def listed(names: Iterable[str], most: int = 6) -> str:
+    names = list(names)
+    return ", ".join(map(repr, names[:most])) + (
+        f" and {len(names) - most} more" if len(names) > most else ""
+    )
+
+
+def _rung(dtype: np.dtype[Any]) -> int | None:
+    return _LADDER["f"] if name_of(dtype) in NARROW else _LADDER.get(dtype.kind)
+
+
+def _holds_bits(given: np.dtype[Any], declared: str) -> bool:
+    """NumPy saves bfloat16 as two raw bytes, and Paddle hands it over as uint16."""
+    return declared == "bfloat16" and name_of(given) in ("void16", "uint16")
+
+
+def checked(name: str, given: Any, tensor: Tensor) -> Source:
+    """`given` as an array that fits the input. Nothing is read from a file yet."""
+    try:
+        source: Source = given if isinstance(given, Stored) else np.asarray(given)
+    except (TypeError, ValueError) as error:
+        raise RunError(f"the input {name!r} is not an array: {error}") from None
+    if not fits(source.shape, tensor.shape):
+        raise RunError(
+            f"the input {name!r} has shape {list(source.shape)}, but must have {list(tensor.shape)}"
+        )
+    dtype = dtype_named(tensor.dtype)
+    if source.dtype != dtype and not _holds_bits(source.dtype, tensor.dtype):
+        rung = _rung(source.dtype)
+        if rung is None or rung > max(_rung(dtype) or 0, _LADDER["i"]):
+            raise RunError(f"the input {name!r} holds {source.dtype}, but must hold {tensor.dtype}")
+    return source
+
+
+def _converted(name: str, array: Array, declared: str) -> Array:
+    dtype = dtype_named(declared)
+    if array.dtype != dtype and _holds_bits(array.dtype, declared):
+        array = array.view(dtype)
+    result = np.asarray(array, dtype, order="C")
+    if array.dtype != dtype and dtype.kind in "biu" and not np.array_equal(result, array):
+        raise RunError(f"the input {name!r} holds {array.dtype} values that do not fit in {declared}")
+    # A read-only view, so that no output can alias the user's array unnoticed.
+    result = result.view() if result.flags.aligned else result.copy()
+    result.flags.writeable = False
+    return result
+
+
+def cut(name: str, source: Source, port: Port, ranks: Sequence[int]) -> dict[int, Array]:
+    """The pieces of `ranks`. Replicas share one array."""
+    layout, read = port.layout, dict[Box, Array]()
+    if isinstance(source, Stored) and len(ranks) > 1:
+        source = source[...]
+    pieces = {}
+    for rank in ranks:
+        box = layout.box(source.shape, rank)
+        if box not in read:
+            read[box] = _converted(name, source[index_of(box)], port.tensor.dtype)
+        pieces[rank] = part_of(read[box], layout, rank)
+    return pieces
+
+
+def dynamic_extent(sources: Mapping[str, Source], ports: Mapping[str, Port]) -> int:
+    """The smallest size that a dynamic dimension has in this run."""
+    pairs = (pair for name, source in sources.items() for pair in zip(source.shape, ports[name].tensor.shape))
+    return min((n for n, declared in pairs if n != declared), default=1)

@@ -1,0 +1,100 @@
+"""Turns a compute node into a step: its kernel, with its operands fetched and its results checked."""
+
+from collections.abc import Callable, Container, Generator, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from distir.errors import RunError
+from distir.graph.nodes import Node, Slot, Value, leaves
+from distir.layout import Tensor
+from distir.ops.registry import lookup
+from distir.runtime.elements import NARROW, Array, dtype_named
+from distir.runtime.pieces import fits
+
+Env = dict[Any, Any]
+"""The array of each live `Value`, and the entries below."""
+SEED, CALLS = "seed", "calls"
+
+Step = Callable[[Env], Generator[Any, Any, None] | None]
+"""Runs one node. A step that may have to wait for other ranks returns a generator of requests."""
+
+
+def kernel_step(node: Node, used: Container[Value], check_shapes: bool = True) -> Step:
+    """Only the results in `used` are kept."""
+    fused = callable(node.attrs.get("kernel"))
+    call = _caller(node.attrs["kernel"], node.operands, False) if fused else _registered(node)
+    only = node.results[0] if len(node.results) == 1 else None
+    if not isinstance(only, Value) or only.opaque is not None or only not in used or fused:
+        return lambda env: _store(env, node, call(env), used, check_shapes)
+    dtype, shape = dtype_named(only.dtype), only.shape
+
+    def step(env: Env) -> None:
+        result = call(env)
+        if type(result) is np.ndarray and result.dtype is dtype and result.shape == shape:
+            env[only] = result
+        else:
+            _store(env, node, result, used, check_shapes)
+
+    return step
+
+
+def _registered(node: Node) -> Callable[[Env], Any]:
+    entry = lookup(node.name)
+    if entry is None or entry.kernel is None:
+        raise RunError(f"{node.name} has no kernel, so this program cannot be run", node.location)
+    wanted = entry.kernel_attrs
+    attrs = {name: node.attrs[name] for name in wanted if name in node.attrs}
+    kernel = partial(entry.kernel, **attrs) if attrs else entry.kernel
+    if "run_seed" not in wanted and "call_index" not in wanted:
+        return _caller(kernel, node.operands, True)
+
+    def call(env: Env) -> Any:
+        index = env[CALLS][node] = env[CALLS].get(node, -1) + 1
+        extra = {name: n for name, n in (("run_seed", env[SEED]), ("call_index", index)) if name in wanted}
+        return kernel(*[_fetch(env, slot, True) for slot in node.operands], **extra)
+
+    return call
+
+
+def _caller(kernel: Callable[..., Any], slots: Sequence[Slot], widen: bool) -> Callable[[Env], Any]:
+    if not slots or not all(type(slot) is Value and slot.tensor.dtype not in NARROW for slot in slots):
+        return lambda env: kernel(*[_fetch(env, slot, widen) for slot in slots])
+    fetch = itemgetter(*slots)
+    return (lambda env: kernel(fetch(env))) if len(slots) == 1 else (lambda env: kernel(*fetch(env)))
+
+
+def _fetch(env: Env, slot: Slot, widen: bool) -> Any:
+    if isinstance(slot, Value):
+        narrow = widen and slot.tensor.dtype in NARROW and slot.opaque is None
+        return env[slot].astype(np.float32) if narrow else env[slot]
+    return None if slot is None else [_fetch(env, value, widen) for value in slot]
+
+
+def _store(env: Env, node: Node, returned: Any, used: Container[Value], check_shapes: bool) -> None:
+    results = returned if isinstance(returned, tuple) else (returned,)
+    for index, slot in enumerate(node.results):
+        values, result = leaves([slot]), results[index] if index < len(results) else None
+        arrays = list(result) if isinstance(slot, list) and result is not None else [result] * len(values)
+        if len(arrays) != len(values) and any(value in used for value in values):
+            raise RunError(f"{node.name} gives {len(arrays)} tensors where {len(values)} are declared")
+        for value, array in zip(values, arrays):
+            if value not in used:
+                continue
+            if array is None:
+                raise RunError(f"result {index} of {node.name} is used, but distir does not compute it")
+            if value.opaque is None:
+                array = np.asarray(array).astype(dtype_named(value.dtype), copy=False)
+                if check_shapes:
+                    check_shape(array, value.tensor, node)
+            env[value] = array
+
+
+def check_shape(array: Array, declared: Tensor, node: Node) -> None:
+    if array.shape != declared.shape and not fits(array.shape, declared.shape):
+        raise RunError(
+            f"{node.name} gives shape {list(array.shape)}, but its result is declared as {declared}",
+            node.location,
+        )
