@@ -73,7 +73,7 @@ def _mapped(file: Path, offset: int, shape: tuple[int, ...], dtype: Any, order: 
 
 
 def _header(stream: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype[Any], str]:
-    """The shape, dtype and order of the .npy of `size` bytes that starts `stream`, which is left at its data."""
+    """The shape, dtype and order of a .npy of `size` bytes. The stream is left at the data."""
     read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, fortran, dtype = read(stream)
     if dtype.hasobject:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -31,9 +32,7 @@ def dtype_named(name: str) -> np.dtype[Any]:
     if name == "undefined":
         raise RunError("a tensor of undefined element type cannot be computed")
     if name in NARROW and name != "float16":
-        import ml_dtypes
-
-        return np.dtype(getattr(ml_dtypes, name))
+        import_module("ml_dtypes")  # teaches NumPy these names
     return np.dtype("int64" if name == "index" else name)
 
 

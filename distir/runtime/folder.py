@@ -157,8 +157,8 @@ def read_folder(folder: Path) -> Program:
         data = file.read_bytes()
         if _digest(data) != files.get(file.name):
             raise FormatError(
-                f"{file} does not match {MANIFEST}: it is from a different compilation, or was changed since; "
-                "partition the model again"
+                f"{file} does not match {MANIFEST}: it is from a different compilation, "
+                "or was changed since; partition the model again"
             )
         return read(parse(data.decode(), str(file)))
 

@@ -94,13 +94,12 @@ class Routine:
         """The nodes that run, each with the values that are freed after it."""
         return ((node, dead) for node, _, dead in self._body.steps)
 
-    def start(self, feeds: dict[str, Array], seed: int = 0) -> Generator[Request, Array, Results]:
-        """Run on this rank's pieces of the inputs. `feeds` is emptied, so that they can be freed early."""
+    def start(self, feeds: Mapping[str, Array], seed: int = 0) -> Generator[Request, Array, Results]:
+        """Run on this rank's pieces of the inputs."""
         env = {**self._constants, SEED: seed, CALLS: {}}
         for name, node, value in zip(self.input_names, self._inputs, self._body.args):
             check_shape(feeds[name], value.tensor, node)
             env[value] = feeds[name]
-        feeds.clear()
         results = Results({}, {})
         for node, array in zip(self._outputs, (yield from self._body.run(env))):
             name = node.attrs[OUTPUT_NAMES[node.name]]

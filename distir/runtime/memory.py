@@ -69,5 +69,6 @@ def require_memory(needed: int, sharers: int = 1) -> None:
         needed, limit = needed * sharers, machine_memory()
     if needed > limit:
         raise RunError(
-            f"this run needs about {needed / 2**30:,.1f} GiB of memory, but there is only {limit / 2**30:,.1f} GiB"
+            f"this run needs about {needed / 2**30:,.1f} GiB of memory, "
+            f"but there is only {limit / 2**30:,.1f} GiB"
         )

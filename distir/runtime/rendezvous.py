@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
-from distir.errors import Location, RunError
+from distir.errors import DistirError, Location, RunError
 
 
 class Waiting(Protocol):
@@ -53,7 +53,7 @@ def run_together(
     return finished
 
 
-def on_rank(error: RunError, rank: int) -> RunError:
+def on_rank(error: DistirError, rank: int) -> RunError:
     return RunError(f"on rank {rank}, {error.cause}", error.location)
 
 

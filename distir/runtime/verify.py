@@ -8,6 +8,7 @@ from distir.graph.nodes import IF, Block, Node, leaves
 from distir.runtime.collectives import group_of
 from distir.runtime.rendezvous import mismatch, run_together
 
+PAIRWISE = "comm.send/recv"
 _SHARED_ATTRS = (
     "reduce", "root", "parts", "gather_dims", "dims", "picks", "shape", "dtype", "source_mesh", "source_ids",
     "source_dims", "target_mesh", "target_ids", "target_dims", "pending", "target_pending",
@@ -24,7 +25,7 @@ class Meeting(NamedTuple):
 
 def _terms(node: Node) -> str:
     operands, results = leaves(node.operands), leaves(node.results)
-    name = "comm.send/recv" if node.name in ("comm.send", "comm.recv") else node.name
+    name = PAIRWISE if node.name in ("comm.send", "comm.recv") else node.name
     if name == "comm.all_to_all":  # its shapes differ from rank to rank
         tensors = [value.dtype for value in operands]
     elif name == "comm.exchange":  # its attributes say it all

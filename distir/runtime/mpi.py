@@ -1,0 +1,272 @@
+"""The MPI backend: one process a rank, with each request handed to one of MPI's own collectives."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+from mpi4py import MPI
+from threadpoolctl import ThreadpoolController
+
+from distir.errors import DistirError, Location, RunError
+from distir.layout import DYNAMIC
+from distir.runtime.collectives import NOTHING, Request, share_shapes
+from distir.runtime.elements import NARROW, Array, combined, dtype_named, name_of
+from distir.runtime.manifest import Port
+from distir.runtime.memory import Need, require_memory
+from distir.runtime.packing import Spans, bytes_of, parted
+from distir.runtime.pieces import assemble, first_replicas
+from distir.runtime.rendezvous import on_rank
+from distir.runtime.verify import PAIRWISE, Meeting, verify_meetings
+
+R = TypeVar("R")
+
+_DATA, _FAILED = 0, 1
+"""The tags of messages between two ranks."""
+_GRACE_SECONDS = 0.25
+"""How long a failed rank listens for others that failed with it, and then lets its message drain."""
+_STRAGGLER_SECONDS = 5.0
+"""How long it waits for another rank to end the job before it does so itself."""
+
+
+@cache
+def _reducer(reduction: str, dtype: np.dtype[Any]) -> tuple[MPI.Datatype, MPI.Op]:
+    """MPI's own where it means what NumPy does. It has no 16-bit floats, and its max may drop a NaN."""
+    ops = {"sum": MPI.SUM, "avg": MPI.SUM, "prod": MPI.PROD}
+    if dtype.kind in "iu":
+        ops |= {"max": MPI.MAX, "min": MPI.MIN}
+    if reduction in ops and dtype.kind != "b" and name_of(dtype) not in NARROW:
+        return MPI.Datatype.fromcode(dtype.char), ops[reduction]
+
+    def reduce(theirs: Any, ours: Any, _: MPI.Datatype) -> None:
+        total = np.frombuffer(ours, dtype)
+        total[...] = combined([np.frombuffer(theirs, dtype), total], reduction)
+
+    return MPI.BYTE.Create_contiguous(dtype.itemsize).Commit(), MPI.Op.Create(reduce, commute=True)
+
+
+def _spanned(buffer: Array, spans: Spans) -> Any:
+    return [buffer, spans.counts, spans.starts, MPI.BYTE]
+
+
+def _answer(request: Request, comm: MPI.Intracomm) -> Array:
+    kind, data = request.kind, request.data
+    if kind == "all_reduce":
+        reply, (datatype, op) = np.empty(data.size, np.uint8), _reducer(request.reduction, request.dtype)
+        comm.Allreduce([data, datatype], [reply, datatype], op)
+    elif kind == "reduce_scatter":
+        counts, (datatype, op) = request.sent.counts, _reducer(request.reduction, request.dtype)
+        reply = np.empty(counts[comm.rank], np.uint8)
+        elements = [count // request.dtype.itemsize for count in counts]
+        comm.Reduce_scatter([data[: sum(counts)], datatype], [reply, datatype], elements, op)
+    elif kind == "all_gather":
+        reply = np.empty(request.received.size, np.uint8)
+        comm.Allgatherv([data, MPI.BYTE], _spanned(reply, request.received))
+    elif kind == "all_to_all":
+        reply = np.empty(request.received.size, np.uint8)
+        comm.Alltoallv(_spanned(data, request.sent), _spanned(reply, request.received))
+    else:
+        reply = data if comm.rank == request.root else np.empty(request.received.size, np.uint8)
+        comm.Bcast([reply, MPI.BYTE], request.root)
+    return reply
+
+
+def _explained(error: BaseException) -> DistirError:
+    if isinstance(error, DistirError):
+        return error
+    if isinstance(error, OSError) and error.filename:
+        return RunError(f"{error.filename}: {error.strerror}")
+    return RunError("out of memory" if isinstance(error, MemoryError) else f"{type(error).__name__}: {error}")
+
+
+def _location(fields: Any) -> Location | None:
+    return Location(*fields) if fields else None
+
+
+class Job:
+    """This process's part in an MPI job. Process i hosts the program's i-th rank."""
+
+    def __init__(self) -> None:
+        self._world = MPI.COMM_WORLD.Dup()  # the caller's own messages cannot be taken for ours
+        self._groups: dict[tuple[int, ...], MPI.Intracomm] = {}
+        self._ranks: tuple[int, ...] = ()
+        self._processes: dict[int, int] = {}
+        self._faults = np.empty(2, np.int64)
+        self.leads = self._world.rank == 0
+        machine = self._world.Split_type(MPI.COMM_TYPE_SHARED)
+        assert isinstance(machine, MPI.Intracomm)
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+        rivals = machine.Split(min(cores))  # ranks that the launcher bound to other cores are no rivals
+        self._neighbours, share = machine.size, max(1, len(cores) // rivals.size)
+        rivals.Free()
+        machine.Free()
+        pools = ThreadpoolController()
+        self._limits = pools.limit(limits={p["prefix"]: min(p["num_threads"], share) for p in pools.info()})
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        fault, world = None, self._world
+        try:
+            yield
+        except Exception as error:
+            fault = error
+        self._faults[0] = world.size if fault is None else world.rank
+        world.Allreduce(self._faults[:1], self._faults[1:], MPI.MIN)
+        if (first := int(self._faults[1])) < world.size:
+            told = _explained(fault) if fault else None
+            cause, location = self._share(told and (told.cause, told.location), None)[first]
+            if first == world.rank and isinstance(fault, DistirError):
+                raise fault
+            raise RunError(cause, _location(location)) from fault
+
+    def _share(self, document: Any, root: int | None) -> list[Any]:
+        """Each process's document, as JSON, on `root` or else on all."""
+        data, counts = json.dumps(document).encode(), np.empty(self._world.size, np.int64)
+        self._world.Allgather(np.array(len(data), np.int64), counts)
+        spans = Spans.consecutive(counts.tolist())
+        if root not in (None, self._world.rank):
+            self._world.Gatherv([data, MPI.BYTE], None, root or 0)
+            return []
+        buffer = np.empty(spans.size, np.uint8)
+        if root is None:
+            self._world.Allgatherv([data, MPI.BYTE], _spanned(buffer, spans))
+        else:
+            self._world.Gatherv([data, MPI.BYTE], _spanned(buffer, spans), root)
+        return [json.loads(buffer[spans.of(process)].tobytes()) for process in range(len(counts))]
+
+    def host(self, ranks: Sequence[int]) -> Sequence[int]:
+        if len(ranks) != self._world.size:
+            raise RunError(
+                f"the program needs one process for each rank, {len(ranks)} in all, but the job has "
+                f"{self._world.size}: start it with `mpiexec -n {len(ranks)}`"
+            )
+        self._ranks, self._rank = tuple(ranks), ranks[self._world.rank]
+        self._processes = {rank: process for process, rank in enumerate(ranks)}
+        return [self._rank]
+
+    def connect(self, meetings: Mapping[int, Sequence[Meeting]]) -> None:
+        own = meetings[self._rank]
+        brief = [(group, terms, where and where[:3]) for group, terms, where in own]  # pir lines are long
+        documents = self._share(brief, root=0)
+        with self.together():
+            verify_meetings(
+                {
+                    rank: [Meeting(tuple(group), terms, _location(where)) for group, terms, where in document]
+                    for rank, document in zip(self._ranks, documents)
+                }
+            )
+        # Making a group involves only its members. Since all go in sorted order, none can wait in a ring.
+        everyone = self._world.Get_group()
+        for group in sorted(
+            {meeting.group for meeting in own if not meeting.terms.startswith(PAIRWISE)} - {self._ranks}
+        ):
+            members = everyone.Incl([self._processes[rank] for rank in group])
+            self._groups[group] = self._world.Create_group(members)
+            members.Free()
+        everyone.Free()
+        self._groups[self._ranks] = self._world
+
+    def reserve(self, needs: Iterable[Need], shared: int) -> None:
+        (need,) = needs
+        require_memory(need.peak + need.inputs, self._neighbours)
+
+    def run(self, ranks: Mapping[int, Generator[Request, Array, R]]) -> dict[int, R]:
+        return {self._rank: self._drive(ranks[self._rank])}
+
+    def _drive(self, talk: Generator[Request, Array, R]) -> R:
+        try:
+            request = next(talk)
+            while True:
+                sends = request.kind == "send"
+                reply = self._pass(request) if sends else _answer(request, self._groups[request.group])
+                del request  # its buffer need not outlive the collective
+                request = talk.send(reply)
+        except StopIteration as stop:
+            result: R = stop.value
+            return result
+        except Exception as error:
+            if self._world.size == 1:
+                raise
+            self._abort(on_rank(_explained(error), self._rank))
+        except KeyboardInterrupt:
+            self._end(130)
+
+    def _pass(self, request: Request) -> Array:
+        sender, receiver = request.group
+        if self._rank == sender:
+            self._world.Send([request.data, MPI.BYTE], self._processes[receiver], _DATA)
+            return request.data
+        reply = np.empty(request.received.size, np.uint8)
+        self._world.Recv([reply, MPI.BYTE], self._processes[sender], _DATA)
+        return reply
+
+    def gather(self, name: str, port: Port, pieces: Mapping[int, Array], everywhere: bool) -> Array | None:
+        takers = self._ranks if everywhere else self._ranks[:1]
+        if port.layout.is_replicated and all(rank in port.layout.mesh for rank in takers):
+            return pieces[self._rank] if self._rank in takers else None
+        return self._drive(self._gathering(name, port, pieces.get(self._rank), takers))
+
+    def _gathering(
+        self, name: str, port: Port, piece: Array | None, takers: Sequence[int]
+    ) -> Generator[Request, Array, Array | None]:
+        (tensor, layout), ranks, me = port, self._ranks, self._rank
+        givers, dtype = set(first_replicas(layout)), dtype_named(tensor.dtype)
+        if DYNAMIC in tensor.shape:
+            (shapes,) = yield from share_shapes(ranks, [tensor.shape if piece is None else piece.shape])
+        else:
+            shapes = {rank: layout.local_shape(tensor.shape, rank) for rank in givers}
+        data = bytes_of(piece) if piece is not None and me in givers else NOTHING
+        others = givers - {me} if me in takers else set()
+        sent = Spans(
+            tuple(data.size * (r in takers and r != me) for r in ranks), (0,) * len(ranks), data.size
+        )
+        sizes = [int(np.prod(shapes[rank])) * dtype.itemsize if rank in others else 0 for rank in ranks]
+        reply = yield Request("all_to_all", ranks, data, None, sent, Spans.consecutive(sizes))
+        if me not in takers:
+            return None
+        senders = [rank for rank in ranks if rank in others]
+        pieces = dict(zip(senders, parted(reply, [shapes[rank] for rank in senders], [dtype] * len(senders))))
+        if piece is not None and me in givers:
+            pieces[me] = piece
+        return assemble(pieces, layout, f"the output {name!r}")
+
+    def _abort(self, error: DistirError) -> NoReturn:
+        """End the job while the other ranks may be blocked. Of those that fail, just one says why."""
+        world = self._world
+        speaks = not self._failed_among(range(world.size))
+        if speaks:
+            others = [process for process in range(world.size) if process != world.rank]
+            notices = [world.Isend([NOTHING, MPI.BYTE], process, _FAILED) for process in others]
+            speaks = not self._failed_among(range(world.rank), _GRACE_SECONDS)
+            MPI.Request.Testall(notices)
+        if not speaks:
+            self._failed_among((), _STRAGGLER_SECONDS)
+        print(f"distir: error: {error}", file=sys.stderr, flush=True)
+        time.sleep(_GRACE_SECONDS)
+        self._end(1)
+
+    def _failed_among(self, processes: Sequence[int], seconds: float = 0.01) -> bool:
+        """Listen for a while, which also moves our own notices along."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            self._world.Iprobe(MPI.ANY_SOURCE, _FAILED)
+            time.sleep(0.002)
+        return any(self._world.Iprobe(process, _FAILED) for process in processes)
+
+    def _end(self, status: int) -> NoReturn:
+        with suppress(OSError):
+            sys.stdout.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # MPI would add a message of its own
+        MPI.COMM_WORLD.Abort(status)
+
+    def close(self) -> None:
+        if self._world != MPI.COMM_NULL and not MPI.Is_finalized():
+            self._limits.restore_original_limits()
+            for comm in self._groups.values():
+                comm.free()
+            self._world.free()

@@ -1,0 +1,33 @@
+"""The options that `distir run` and `distir check` share."""
+
+import argparse
+from typing import Any
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--inputs",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="global arrays in an .npz, .safetensors or .npy file, or a folder of .npy; "
+        "repeatable, and later ones win",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="for random ops and seeded inputs (default: 0)")
+    parser.add_argument(
+        "--kernels", choices=("numpy", "paddle"), default="numpy", help="what computes the ops"
+    )
+
+
+def given_inputs(args: argparse.Namespace) -> dict[str, Any]:
+    from distir.formats.arrays import read_arrays
+
+    return {name: array for path in args.inputs for name, array in read_arrays(path).items()}
+
+
+def saved_weights(model: str, names: list[str]) -> dict[str, Any]:
+    """The parameters that Paddle saved beside a model, if it did."""
+    from distir.formats.pdiparams import read_parameters, weights_beside
+
+    weights = weights_beside(model)
+    return read_parameters(weights, names) if weights else {}
