@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from distir.errors import DistirError as DistirError
     from distir.formats.cluster import load_cluster as load_cluster
+    from distir.formats.loading import load as load
     from distir.formats.paddle_live import from_paddle as from_paddle
+    from distir.formats.pir import parse as parse
+    from distir.formats.pir import to_pir as to_pir
     from distir.graph.program import Builder as Builder
     from distir.layout import Layout as Layout
     from distir.layout import Mesh as Mesh
@@ -30,6 +33,9 @@ if TYPE_CHECKING:
 _HOMES = {
     "from_paddle": "formats.paddle_live",
     "load_cluster": "formats.cluster",
+    "load": "formats.loading",
+    "parse": "formats.pir",
+    "to_pir": "formats.pir",
     "Builder": "graph.program",
     "Plan": "passes.plan",
     "annotate": "passes.annotate",

@@ -1,0 +1,292 @@
+"""Attributes, and their Python values.
+
+Booleans and strings are builtin attributes. Anything else that pir can spell is a `PirAttr`, which
+reads the same in MLIR syntax: `#pir.value<[4,-1]>`. xDSL's numbers and arrays are understood too.
+"""
+
+import json
+import re
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import Any, ClassVar, Self, TypeVar
+
+from xdsl.dialects import builtin
+from xdsl.dialects.builtin import ArrayAttr, BoolAttr, DenseArrayBase, FloatAttr, IntegerAttr, StringAttr
+from xdsl.ir import Attribute, Data
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+from distir.dialects.bodies import parse_body
+from distir.dialects.spelling import CACHE_SIZE, spell
+from distir.dialects.spelling import OpDist as OpDist
+from distir.errors import FormatError
+from distir.graph.nodes import Rounded as Rounded
+from distir.graph.nodes import Word as Word
+from distir.layout import Layout, Mesh, Placement
+
+A = TypeVar("A", bound=Attribute)
+
+BOOL, STRING, ARRAY = "0.a_bool", "0.a_str", "0.a_array"
+_NUMBER_KINDS: dict[Attribute, str] = {
+    builtin.i1: BOOL,
+    builtin.i32: "0.a_i32",
+    builtin.i64: "0.a_i64",
+    builtin.IndexType(): "0.a_index",
+    builtin.f32: "0.a_f32",
+    builtin.f64: "0.a_f64",
+}
+
+
+def unchecked(cls: type[A], **fields: Any) -> A:
+    """An attribute from fields known to be valid, in a twentieth of the constructor's time."""
+    attr = object.__new__(cls)
+    attr.__dict__.update(fields)
+    return attr
+
+
+class PirAttr(Data[Any]):
+    """A Python value, with its kind in Paddle's JSON where that is known."""
+
+    holds: ClassVar[Any] = object
+    kind: str | None = None
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Any:
+        return parse_body(parser, lambda body: _read_body(cls.name, body))
+
+    @classmethod
+    def new(cls, params: Any) -> Self:
+        # xDSL's parser passes on what `parse_parameter` gave, which is already whole.
+        return params if isinstance(params, cls) else super().new(params)
+
+    def print_parameter(self, printer: Printer) -> None:
+        text = attribute_text(self)
+        if text == spell(self.data):  # else it is a spelling of Paddle's that must come back
+            text = spell(self.data, names=True)
+        printer.print_string(f"<{text} as {json.dumps(self.kind)}>" if self.kind else f"<{text}>")
+
+    def verify(self) -> None:
+        if not isinstance(self.data, self.holds):
+            raise VerifyException(f"#{self.name} cannot hold {self.data!r:.80}")
+
+
+@irdl_attr_definition
+class ValueAttr(PirAttr):
+    """A number, a bare word, null, or a list of them."""
+
+    name = "pir.value"
+
+    def __eq__(self, other: object) -> bool:
+        """By spelling, so that NaN equals itself and -0 differs from 0."""
+        return (
+            isinstance(other, ValueAttr)
+            and attribute_text(self) == attribute_text(other)
+            and self.kind == other.kind
+        )
+
+    def __hash__(self) -> int:
+        return hash(attribute_text(self))
+
+
+@irdl_attr_definition
+class MeshAttr(PirAttr):
+    """A process mesh. Equality ignores the axis names."""
+
+    name = "pd_dist.mesh"
+    holds = Mesh
+
+    @property
+    def size(self) -> int:
+        return int(self.data.size)
+
+    def contains(self, rank: int) -> bool:
+        return rank in self.data
+
+
+@irdl_attr_definition
+class PlacementAttr(PirAttr):
+    name = "pd_dist.placement"
+    holds = Placement
+
+
+@irdl_attr_definition
+class TensorDistAttr(PirAttr):
+    name = "pd_dist.tensor_dist"
+    holds = Layout
+
+
+@irdl_attr_definition
+class OperationDistAttr(PirAttr):
+    name = "pd_dist.op_dist"
+    holds = OpDist
+
+
+DIST_ATTRS = (MeshAttr, PlacementAttr, TensorDistAttr, OperationDistAttr)
+
+
+@lru_cache(CACHE_SIZE)
+def _read_body(name: str, body: str) -> Attribute:
+    from distir.formats.pir_grammar import read  # the grammar builds these attributes
+
+    text, kind = body, None
+    if kinded := re.search(r' as "([^"\\]*)"\Z', body):
+        text, kind = body[: kinded.start()], kinded[1]
+    value = read("value", text)
+    attr = _wrap(value, kind, text)
+    if attr.name != name:
+        raise FormatError(f"#{name} cannot hold {text:.80}")
+    return attr
+
+
+def _wrap(value: Any, kind: str | None, text: str = "") -> PirAttr:
+    cls = next((cls for cls in DIST_ATTRS if isinstance(value, cls.holds)), ValueAttr)
+    # Paddle spells one layout in several ways, so the source's is kept.
+    if "mesh_shape" not in text or "dim_names" in text or "\n" in text or "//" in text:
+        text = spell(value)
+    return unchecked(cls, data=value, kind=kind, _distir_value=value, _distir_text=text)
+
+
+def attribute_from_text(value: Any, text: str) -> Attribute:
+    """The attribute for a value that was read from `text`, and prints as it."""
+    if isinstance(value, Layout | tuple | None) and "mesh_shape" in text and not _needs_array(value):
+        return _wrap(value, None, text)
+    return attribute_of(value)
+
+
+def value_of(attr: Attribute) -> Any:
+    """The Python value of an attribute; one that has none stands for itself."""
+    try:
+        return attr._distir_value  # type: ignore[attr-defined]
+    except AttributeError:
+        value = attr.__dict__["_distir_value"] = _unwrap(attr)
+        return value
+
+
+def _unwrap(attr: Attribute) -> Any:
+    match attr:
+        case PirAttr() | StringAttr():
+            return attr.data
+        case IntegerAttr() if attr.type == builtin.i1:
+            return bool(attr.value.data)
+        case IntegerAttr() | FloatAttr():
+            return attr.value.data
+        case ArrayAttr():
+            return tuple(map(value_of, attr.data))
+        case DenseArrayBase():
+            return tuple(attr.get_values())
+    return attr
+
+
+def attribute_text(attr: Attribute) -> str:
+    """An attribute as pir spells it."""
+    try:
+        return attr._distir_text  # type: ignore[attr-defined, no-any-return]
+    except AttributeError:
+        text = attr.__dict__["_distir_text"] = spell(value_of(attr))
+        return text
+
+
+def kind_of(attr: Attribute) -> str | None:
+    """The attribute's kind in Paddle's JSON, such as "0.a_i32" or "1.a_intarray". Text gives numbers none.
+
+    The elements of a "0.a_array" made from attributes are in `attr.data`, each with its own kind.
+    """
+    match attr:
+        case PirAttr():
+            return attr.kind
+        case StringAttr():
+            return STRING
+        case ArrayAttr():
+            return ARRAY
+        case IntegerAttr() | FloatAttr():
+            return _NUMBER_KINDS.get(attr.type)
+    return None
+
+
+_INTERNED: dict[Hashable, Attribute] = {}
+
+
+def attribute_of(value: Any, like: Attribute | None = None, kind: str | None = None) -> Attribute:
+    """The attribute for a Python value. It has the `kind` given, or that of the attribute it is `like`.
+
+    A kind is kept as it is written. A tuple of attributes makes an array whose elements keep theirs.
+    """
+    if like is not None:
+        if value is value_of(like):
+            return like
+        if not isinstance(like, PirAttr) and (same := _builtin_like(value, like)) is not None:
+            return same
+        kind = kind or (like.kind if isinstance(like, PirAttr) else None)
+    key = (_key(value), kind)
+    attr = _INTERNED.get(key)
+    if attr is None:
+        if len(_INTERNED) >= CACHE_SIZE:
+            _INTERNED.clear()
+        attr = _INTERNED[key] = _build(_plain(value), kind)
+    return attr
+
+
+def _builtin_like(value: Any, like: Attribute) -> Attribute | None:
+    """A builtin number or array of the same type as `like`, if that can hold `value`."""
+    value = _plain(value)
+    try:
+        match like, value:
+            case IntegerAttr(), int() if isinstance(value, bool) == (like.type == builtin.i1):
+                return IntegerAttr(value, like.type)
+            case FloatAttr(), int() | float():
+                return FloatAttr(float(value), like.type)
+            case DenseArrayBase(), tuple():
+                return DenseArrayBase.from_list(like.elt_type, value)
+            case ArrayAttr(), tuple():
+                first = like.data[0] if like.data else None
+                return ArrayAttr([attribute_of(item, first) for item in value])
+    except VerifyException:  # out of the type's range
+        pass
+    return None
+
+
+def _key(value: Any) -> Hashable:
+    """Tells apart what Python holds equal: 1, 1.0 and True; 0.0 and -0.0; meshes with other names."""
+    cls = type(value)
+    if cls is int:
+        return value  # type: ignore[no-any-return]
+    if cls is bool or cls is str or cls is Word:
+        return cls, value
+    if isinstance(value, tuple | list):
+        return (cls, *map(_key, value))
+    if isinstance(value, float | complex):
+        return cls, spell(value)
+    if isinstance(value, Layout):
+        return value, value.mesh.names
+    if isinstance(value, Mesh):
+        return value.key
+    if isinstance(value, Attribute):
+        return cls, id(value)  # the interned attribute keeps it alive
+    return _key(value.tolist()) if hasattr(value, "tolist") else (cls, spell(value))
+
+
+def _plain(value: Any) -> Any:
+    """Lists become tuples, and NumPy's numbers Python's."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return tuple(map(_plain, value)) if type(value) in (list, tuple) else value
+
+
+def _needs_array(value: Any) -> bool:
+    return type(value) is tuple and any(
+        type(item) is str or isinstance(item, Attribute | Placement) or _needs_array(item) for item in value
+    )
+
+
+def _build(value: Any, kind: str | None) -> Attribute:
+    if isinstance(value, Attribute):
+        return value
+    if type(value) is str:
+        return unchecked(StringAttr, data=value)
+    if type(value) is bool and kind in (None, BOOL):
+        return BoolAttr.from_bool(value)
+    if _needs_array(value):
+        return unchecked(ArrayAttr, data=tuple(map(attribute_of, value)))
+    return _wrap(value, kind)
