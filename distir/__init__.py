@@ -22,8 +22,12 @@ if TYPE_CHECKING:
     from distir.layout import Tensor as Tensor
     from distir.layout.spelling import parse_layout as parse_layout
     from distir.layout.spelling import parse_mesh as parse_mesh
+    from distir.ops.registry import register_op as register_op
+    from distir.ops.rule import Call as Call
+    from distir.ops.rule import Rule as Rule
     from distir.passes import Plan as Plan
     from distir.passes import annotate as annotate
+    from distir.passes import check_op as check_op
     from distir.passes import partition as partition
     from distir.planning.cost import CostModel as CostModel
     from distir.planning.reshard import plan_reshard as plan_reshard
@@ -31,6 +35,10 @@ if TYPE_CHECKING:
     from distir.runtime.session import run as run
 
 _HOMES = {
+    "Call": "ops.rule",
+    "Rule": "ops.rule",
+    "register_op": "ops.registry",
+    "check_op": "passes.checker",
     "from_paddle": "formats.paddle_live",
     "load_cluster": "formats.cluster",
     "load": "formats.loading",

@@ -189,6 +189,10 @@ class _Reader:
         if entry and entry.fold and (known := fold(call_of(node))) is not None:
             for value in leaves(node.results[:1]):
                 value.tensor = value.tensor._replace(value=known)
+        if entry and entry.dtypes:
+            for slot, dtype in zip(node.results, entry.dtypes(call_of(node))):
+                for value in leaves([slot]):
+                    value.tensor = value.tensor._replace(dtype=str(dtype))
         if entry and "salt" in entry.kernel_attrs:
             node.attrs = {"salt": self.random_ops, **node.attrs}
             self.random_ops += 1

@@ -5,13 +5,9 @@ from typing import Any
 import numpy as np
 
 from distir.layout import DYNAMIC
-from distir.ops.patterns import Array, broadcast, dims_of, gradient_rule, unbroadcast
+from distir.ops.patterns import Array, broadcast, dims_of, gradient_rule, sigmoid, unbroadcast
 from distir.ops.registry import define
 from distir.ops.rule import Call, Rule
-
-
-def _sigmoid(x: Array) -> Any:
-    return 0.5 + 0.5 * np.tanh(0.5 * x)
 
 
 def _gate_and_value(x: Array, y: Array | None) -> list[Array]:
@@ -20,12 +16,12 @@ def _gate_and_value(x: Array, y: Array | None) -> list[Array]:
 
 def _swiglu(x: Array, y: Array | None) -> Any:
     gate, value = _gate_and_value(x, y)
-    return gate * _sigmoid(gate) * value
+    return gate * sigmoid(gate) * value
 
 
 def _swiglu_grad(x: Array, y: Array | None, grad: Array) -> tuple[Array, Array | None]:
     gate, value = _gate_and_value(x, y)
-    opened = _sigmoid(gate)
+    opened = sigmoid(gate)
     gate_grad, value_grad = grad * value * opened * (1 + gate * (1 - opened)), grad * gate * opened
     if y is None:
         return np.concatenate([gate_grad, value_grad], axis=-1), None

@@ -9,7 +9,15 @@ import numpy as np
 
 from distir.layout import DYNAMIC, Shape, Tensor
 from distir.ops.formulas import Axes, Term, Traced, along, apply, count, define_formula, together
-from distir.ops.patterns import Array, dims_of, factors_in, gradient_rule, reduced_dims, working_dtype
+from distir.ops.patterns import (
+    Array,
+    channel_of,
+    dims_of,
+    factors_in,
+    gradient_rule,
+    reduced_dims,
+    working_dtype,
+)
 from distir.ops.registry import define
 from distir.ops.rule import Call, Dims, Entry, Rule
 
@@ -214,10 +222,6 @@ def _fused_rms_norm_rule(call: Call) -> Rule:
         out = "int8" if call.attrs["quant_max_bound"] == 127 else "float8_e4m3fn"
     rule = _statistics_rule(x, [dims, bias, dims, *weights], [dims, summed, rows], columns)
     return replace(rule, dtypes=[out, x.dtype, "float32"])
-
-
-def channel_of(data_format: str, ndim: int) -> int:
-    return ndim - 1 if data_format.endswith("C") else min(1, ndim - 1)
 
 
 def _is_frozen(is_test: bool, use_global_stats: bool, trainable_statistics: bool) -> bool:

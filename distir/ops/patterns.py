@@ -33,6 +33,10 @@ def special(name: str) -> Callable[..., Any]:
     return lambda *operands: getattr(import_module("scipy.special"), name)(*operands)
 
 
+def sigmoid(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
 def ints(operand: Array | Sequence[Array]) -> tuple[int, ...]:
     """A kernel's shape or axes operand, which is an array or a `vec` of scalars."""
     arrays = [operand] if isinstance(operand, np.ndarray) else operand
@@ -45,6 +49,11 @@ def axis_of(axis: int, ndim: int) -> int:
     if not -ndim <= axis < ndim:
         raise ValueError(f"axis {axis} is out of range for {ndim} dimensions")
     return int(axis) % ndim
+
+
+def channel_of(data_format: str, ndim: int) -> int:
+    """The channel dimension of an image in a format such as "NCHW" or "NHWC"."""
+    return ndim - 1 if data_format.endswith("C") else min(1, ndim - 1)
 
 
 def axes_of(axes: Iterable[int], ndim: int) -> tuple[int, ...]:

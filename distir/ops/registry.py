@@ -29,6 +29,8 @@ class OpDef:
     """For an in-place op, the operand that each result replaces; or that as a function of the attributes."""
     fold: Callable[[Call], Sequence[Any] | None] | None = None
     """The elements of the result, where they are few and known at compile time."""
+    dtypes: Callable[[Call], Sequence[str]] | None = None
+    """The true result dtypes of an op for which Paddle declares others."""
 
     def overwritten(self, attrs: Mapping[str, Any]) -> Mapping[int, int]:
         """The operand that each result replaces, in a use of the op with these attributes."""
@@ -53,7 +55,8 @@ def _keywords(function: Callable[..., Any] | None) -> frozenset[str]:
 _OPS: dict[str, OpDef] = {}
 _FAMILIES: tuple[str, ...] = (
     "constants",
-    "softmax", "norms", "indexing", "fused",
+    "softmax", "norms", "losses", "indexing", "sorting", "convolution", "pooling", "optimizers", "sampling",
+    "attention", "fused",
     "shards",
 )  # fmt: skip
 
@@ -88,3 +91,22 @@ def lookup(name: str) -> OpDef | None:
 def _in_place(plain: str) -> OpDef:
     entry = _OPS[plain]
     return OpDef(f"{plain}_", entry.kernel, entry.rule, entry.expand, entry.localize, {0: 0})
+
+
+def register_op(
+    name: str,
+    kernel: Callable[..., Any] | None,
+    rule: Callable[[Call], Rule] | None = None,
+    *,
+    expand: Callable[..., Any] | None = None,
+    localize: Callable[[Call, Call], Mapping[str | int, Any]] | None = None,
+    overwrites: Mapping[int, int] | None = None,
+) -> None:
+    """Teach distir an op, such as "my.cube". `OpDef` describes the parts, and `check_op` tests them."""
+    if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
+        raise CompileError(f"an op is named as 'dialect.op', not {name!r}")
+    for part, given in {"kernel": kernel, "rule": rule, "expand": expand, "localize": localize}.items():
+        if given is not None and not callable(given):
+            raise CompileError(f"the {part} of {name} must be a function, not a {type(given).__name__}")
+    all_ops()  # so that a name taken by a built-in op is refused here
+    define(name, kernel, rule, expand=expand, localize=localize, overwrites=overwrites)

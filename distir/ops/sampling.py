@@ -1,0 +1,258 @@
+"""Random ops. Each element is a hash of a key and its global coordinates, so no layout changes it.
+
+`prim.random_key` makes the key from the op's seed, its salt, the seed of the run and the number of times
+that the op has run. `prim.random` draws from it.
+"""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from distir.graph.builder import NodeBuilder
+from distir.graph.nodes import Value, leaves
+from distir.layout import DYNAMIC
+from distir.ops.formulas import Term, Traced, apply, define_formula, positions
+from distir.ops.patterns import (
+    Array,
+    declared_shape,
+    dims_of,
+    factors_in,
+    ints,
+    special,
+    summing,
+    working_dtype,
+)
+from distir.ops.registry import define
+from distir.ops.rule import Call, NoRule, Rule
+
+
+def _key(
+    seed_tensor: Array | None, *, seed: int = 0, salt: int = 0, run_seed: int = 0, call_index: int = 0
+) -> Array:
+    words = (seed if seed_tensor is None else ints(seed_tensor)[0], salt, run_seed, call_index)
+    return np.frombuffer(hashlib.blake2b(" ".join(map(str, words)).encode(), digest_size=16).digest(), "<i8")
+
+
+def _mixed(bits: Array) -> Array:
+    """SplitMix64's finaliser, in place."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(factor)
+    bits ^= bits >> np.uint64(31)
+    return bits
+
+
+def _poisson_quantile(share: Array, rate: Array) -> Any:
+    guess = np.ceil(special("pdtrik")(share, rate))
+    lower = np.maximum(guess - 1, 0)
+    return np.where(rate == 0, 0, np.where(special("pdtr")(lower, rate) >= share, lower, guess))
+
+
+def _random(
+    key: Array, places: list[Array] | None, like: Array | None, *, distribution: str, dtype: str
+) -> Any:
+    """A "uniform" draw from [0, 1), a standard "normal" one, or a "poisson" one at the rates `like`."""
+    start, step = key.astype(np.uint64)[:, None]
+    bits = start
+    for place in places or ():
+        bits = _mixed(bits[..., None] + place.astype(np.uint64) * (step | np.uint64(1)))
+    kind = np.dtype(dtype).type
+    digits = np.finfo(kind).nmant + 1
+    uniform = (bits[0] >> np.uint64(64 - digits)).astype(np.int64).astype(kind) * kind(2.0**-digits)
+    if distribution == "normal":  # Box and Muller's transform
+        other = (_mixed(bits + step)[0] >> np.uint64(11)).astype(np.int64).astype(kind) * kind(2.0**-53)
+        return np.sqrt(-2 * np.log1p(-uniform)) * np.cos(kind(2 * np.pi) * other)
+    return _poisson_quantile(uniform, like) if distribution == "poisson" and like is not None else uniform
+
+
+def _random_rule(call: Call) -> Rule:
+    dims = dims_of(tuple(place.shape[0] for place in leaves(call.operands[1:2])))
+    return Rule([None, [(dim,) for dim in dims], dims], [dims])
+
+
+define("prim.random_key", _key, lambda call: Rule([], [(2,)], dtypes=["int64"]))
+define("prim.random", _random, _random_rule)
+
+
+def key_for(like: Term, seed_tensor: Term, seed: int, salt: int, run_seed: int, call_index: int) -> Term:
+    """The key of a formula that works on `like`. An expansion leaves the last two numbers to the run."""
+    if isinstance(like, Traced):
+        return like.then(
+            "prim.random_key", None if seed_tensor is None else seed_tensor.value, seed=seed, salt=salt
+        )
+    return _key(seed_tensor, seed=seed, salt=salt, run_seed=run_seed, call_index=call_index)
+
+
+def _draw(key: Term, places: Sequence[Term], like: Term, distribution: str, dtype: Any) -> Term:
+    return apply("prim.random", key, list(places) or None, like, distribution=distribution, dtype=str(dtype))
+
+
+def draw_like(key: Term, like: Term, distribution: str = "uniform", dtype: Any = "float32") -> Term:
+    return _draw(key, [positions(like, dim) for dim in range(like.ndim)], like, distribution, dtype)
+
+
+def _scalar(operand: Term, dtype: Any) -> Term:
+    return operand.reshape(()).astype(dtype)
+
+
+def _draw_shape(shape: Term, distribution: str, dtype: str, *seeds: int) -> Term:
+    first = leaves([shape])[0]
+    if isinstance(first, Traced):
+        sizes = [int(n) for term in leaves([shape]) for n in term.value.tensor.value]
+        places = [first.then("arange", 0, n, 1, dtype="int64") for n in sizes]
+    else:
+        places = [np.arange(n) for n in ints(shape)]
+    return _draw(key_for(first, None, *seeds), places, None, distribution, working_dtype(dtype))
+
+
+def _uniform(
+    shape: Term, low: Term, high: Term,
+    *, dtype: str, seed: int = 0, salt: int = 0, run_seed: int = 0, call_index: int = 0,
+) -> Term:  # fmt: skip
+    share = _draw_shape(shape, "uniform", dtype, seed, salt, run_seed, call_index)
+    low, high = _scalar(low, share.dtype), _scalar(high, share.dtype)
+    return share * (high - low) + low
+
+
+def _gaussian(
+    shape: Term,
+    *, dtype: str, mean: float = 0.0, std: float = 1.0, seed: int = 0, salt: int = 0, run_seed: int = 0,
+    call_index: int = 0,
+) -> Term:  # fmt: skip
+    return _draw_shape(shape, "normal", dtype, seed, salt, run_seed, call_index) * float(std) + float(mean)
+
+
+def _randint(
+    shape: Term,
+    *,
+    low: int,
+    high: int,
+    dtype: str = "int64",
+    salt: int = 0,
+    run_seed: int = 0,
+    call_index: int = 0,
+) -> Term:
+    share = _draw_shape(shape, "uniform", "float64", 0, salt, run_seed, call_index)
+    return np.minimum((share * float(high - low)).astype(np.int64), high - low - 1) + low
+
+
+def _shape_rule(call: Call) -> Rule:
+    """A shape that is known only at run time is drawn whole."""
+    try:
+        dims = dims_of(call.ints(0))
+    except NoRule:
+        return Rule([], [declared_shape(call)])
+    return Rule([], [dims], expanded=factors_in(dims))
+
+
+define_formula("uniform", _uniform, _shape_rule)
+define_formula("gaussian", _gaussian, _shape_rule)
+define_formula("randint", _randint, _shape_rule)
+
+
+def _bernoulli(x: Term, *, salt: int = 0, run_seed: int = 0, call_index: int = 0) -> Term:
+    return (draw_like(key_for(x, None, 0, salt, run_seed, call_index), x, dtype=x.dtype) < x).astype(x.dtype)
+
+
+def _poisson(x: Term, *, salt: int = 0, run_seed: int = 0, call_index: int = 0) -> Term:
+    return draw_like(key_for(x, None, 0, salt, run_seed, call_index), x, "poisson", "float64")
+
+
+def _like_rule(call: Call) -> Rule:
+    dims = dims_of(call.tensor(0).shape)
+    return Rule([dims], [dims], expanded=factors_in(dims))
+
+
+define_formula("bernoulli", _bernoulli, _like_rule)
+define_formula("poisson", _poisson, _like_rule)
+
+
+def _upscales(mode: str) -> bool:
+    return mode == "upscale_in_train"
+
+
+def dropped(x: Term, keep: Term, rate: Term, mode: str = "upscale_in_train") -> Term:
+    """What dropout leaves of `x`, or of its gradient. With no mask, as at inference."""
+    if keep is None:
+        return x if _upscales(mode) else x * (1 - rate)
+    return np.where(keep, x / (1 - rate + (rate == 1) * 1.0).astype(x.dtype) if _upscales(mode) else x, 0)
+
+
+def kept(key: Term, like: Term, rate: Term) -> Term:
+    return draw_like(key, like) >= rate
+
+
+def _dropout(
+    x: Term, seed_tensor: Term, p: Term,
+    *, is_test: bool = False, mode: str = "downgrade_in_infer", seed: int = 0, salt: int = 0, run_seed: int = 0,
+    call_index: int = 0,
+) -> tuple[Term, Term]:  # fmt: skip
+    rate = _scalar(p, x.dtype)
+    if is_test:
+        return dropped(x, None, rate, mode), np.broadcast_to(np.uint8(1), x.shape)
+    keep = kept(key_for(x, seed_tensor, seed, salt, run_seed, call_index), x, rate)
+    return dropped(x, keep, rate, mode), keep
+
+
+def _dropout_grad(
+    mask: Array, grad: Array, p: Array, *, is_test: bool = False, mode: str = "downgrade_in_infer"
+) -> Any:
+    return dropped(grad, None if is_test else mask != 0, _scalar(p, grad.dtype), mode)
+
+
+def _dropout_rule(call: Call) -> Rule:
+    x = call.tensor(0)
+    dims = dims_of(x.shape)
+    expanded = () if call.attrs.get("is_test") else factors_in(dims)
+    return Rule([dims], [dims, dims], expanded=expanded, dtypes=[x.dtype, "uint8"])
+
+
+def _dropout_grad_rule(call: Call) -> Rule:
+    grad = call.tensor(1)
+    dims = dims_of(grad.shape)
+    return Rule([dims, dims], [dims], linear=summing(grad, (1,)), dtypes=[grad.dtype])
+
+
+define_formula("dropout", _dropout, _dropout_rule)
+define("dropout_grad", _dropout_grad, _dropout_grad_rule)
+
+
+def _dropout_add_grad(
+    key: Term, grad: Term, *, p: float, is_test: bool = False, mode: str = "upscale_in_train"
+) -> tuple[Term, Term]:
+    rate = grad.dtype.type(p)
+    return dropped(grad, None if is_test else kept(key, grad, rate), rate, mode), grad
+
+
+def _dropout_add(
+    x: Term, y: Term, seed_tensor: Term,
+    *, p: float, is_test: bool = False, mode: str = "upscale_in_train", seed: int = 0, salt: int = 0,
+    run_seed: int = 0, call_index: int = 0,
+) -> tuple[Term, Term]:  # fmt: skip
+    """The second result is the key, from which the gradient draws the same mask."""
+    key = key_for(x, seed_tensor, seed, salt, run_seed, call_index)
+    return _dropout_add_grad(key, x, p=p, is_test=is_test, mode=mode)[0] + y, key
+
+
+def _dropout_add_rule(call: Call) -> Rule:
+    rule, x = _dropout_rule(call), call.tensor(0)
+    dims = dims_of(x.shape)
+    whole = dict.fromkeys(factors_in(dims))
+    return replace(
+        rule, operands=[dims, dims], results=[dims, (2,)], reductions=whole, dtypes=[x.dtype, "int64"]
+    )
+
+
+def _dropout_add_grad_rule(call: Call) -> Rule:
+    grad = call.tensor(1)
+    dims = dims_of(grad.shape)
+    expanded = () if call.attrs.get("is_test") else factors_in(dims)
+    return Rule([None, dims], [dims, dims], expanded=expanded, dtypes=[grad.dtype] * 2)
+
+
+define_formula("fused_dropout_add", _dropout_add, _dropout_add_rule)
+define_formula("fused_dropout_add_grad", _dropout_add_grad, _dropout_add_grad_rule)

@@ -1,0 +1,123 @@
+"""Tests an op's rule against its kernel, on every layout that the rule allows."""
+
+import random
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from distir.errors import DistirError, RunError
+from distir.graph.builder import NodeBuilder
+from distir.graph.nodes import Node, Value, leaves
+from distir.layout import DYNAMIC, Mesh, Tensor
+from distir.ops.analysis import call_of, factors_of, rule_of
+from distir.planning.factors import Factors, Split
+from distir.runtime.elements import Array, differing, dtype_named
+from distir.runtime.interpreter import quietly
+from distir.runtime.kernels import CALLS, SEED, Env, kernel_step
+from distir.runtime.simulator import simulate
+
+from .splitting import compile_split
+
+MESHES = (Mesh([2, 0, 1]), Mesh([[0, 1], [2, 3]]))
+"""On these, sizes such as 2, 3 and 5 give uneven and empty shards."""
+
+
+def check_op(
+    name: str,
+    /,
+    *operands: Any,
+    meshes: Sequence[Mesh] = MESHES,
+    dynamic: Collection[int] = (),
+    sample: int | None = None,
+    **attrs: Any,
+) -> int:
+    """Run one use of an op under every split of its rule, and compare every rank with one device.
+
+    An operand is an array, a list of arrays for a `vec`, None, or a constant: a number or a tuple of
+    integers. Dimensions whose size is in `dynamic` are declared as -1. `sample` bounds how many of the
+    splits that use several mesh axes are tried on each mesh. Returns the number of splits checked, and
+    raises a `DistirError` that names the first one to fail.
+    """
+    node, env = node_of(name, operands, attrs, dynamic)
+    variables = [value for value in leaves(node.operands) if value.tensor.value is None]
+    inputs = {f"x{at}": env[value] for at, value in enumerate(variables)}
+    wanted = {f"y{at}": array for at, array in enumerate(evaluate(node, env))}
+    factors = factors_of(call := call_of(node), rule_of(call))
+    checked = 0
+    for mesh, split in _splits(factors, meshes, sample):
+        try:
+            _compare(simulate(compile_split(node, mesh, split), inputs).outputs, wanted)
+        except DistirError as error:
+            needs, gives = (" and ".join(f"[{x}]" for x in side) for side in factors.layouts(mesh, split))
+            raise RunError(
+                f"{node.name} fails on {mesh} from {needs or 'nothing'} to {gives}: {error}"
+            ) from error
+        checked += 1
+    return checked
+
+
+def node_of(
+    name: str, operands: Sequence[Any], attrs: dict[str, Any], dynamic: Collection[int] = ()
+) -> tuple[Node, Env]:
+    """The op with the result types that its rule gives, and the array of each operand."""
+    builder = NodeBuilder()
+    env: Env = {SEED: 0, CALLS: {}}
+
+    def argument(operand: Any) -> Any:
+        if isinstance(operand, list):
+            return list(map(argument, operand))
+        if not isinstance(operand, np.ndarray | np.generic):
+            return operand
+        array = np.array(operand)
+        array.flags.writeable = False  # a kernel that changes its operand fails
+        value = Value(Tensor(tuple(DYNAMIC if n in dynamic else n for n in array.shape), array.dtype.name))
+        env[value] = array
+        return value
+
+    builder.multi(name, *map(argument, operands), **attrs)
+    node = builder.nodes[-1]
+    for value in leaves(node.operands):
+        if value not in env:
+            env[value] = np.array(value.tensor.value, dtype_named(value.dtype)).reshape(value.shape)
+    return node, env
+
+
+def evaluate(node: Node, env: Env) -> list[Array]:
+    """The results of an op on one device."""
+    results = leaves(node.results)
+    try:
+        with quietly():
+            kernel_step(node, results)(env)
+    except DistirError:
+        raise
+    except Exception as error:
+        raise RunError(f"the kernel of {node.name} failed: {error}") from error
+    return [env[value] for value in results]
+
+
+def _splits(factors: Factors, meshes: Sequence[Mesh], sample: int | None) -> Iterator[tuple[Mesh, Split]]:
+    alone: set[tuple[bool, ...]] = set()
+    for mesh in meshes:
+        several = []
+        for split in factors.splits(mesh, factors.unsplit, range(mesh.ndim), reorder=True):
+            if sum(map(len, split)) > 1:
+                several.append(split)
+            elif sample is None or tuple(map(bool, split)) not in alone:
+                alone.add(tuple(map(bool, split)))
+                yield mesh, split
+        if sample is not None and sample < len(several):
+            several = random.Random(len(several)).sample(several, sample)
+        yield from ((mesh, split) for split in several)
+
+
+def _compare(outputs: dict[str, Array], wanted: dict[str, Array]) -> None:
+    for name, want in wanted.items():
+        got = outputs[name]
+        if (got.shape, got.dtype) != (want.shape, want.dtype):
+            raise RunError(
+                f"result {name[1:]} is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
+            )
+        if (wrong := differing(got, want)).any():
+            at = tuple(np.argwhere(wrong)[0].tolist())
+            raise RunError(f"result {name[1:]} has {got[at]} at {list(at)}, where one device has {want[at]}")
