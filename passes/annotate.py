@@ -5,7 +5,6 @@ import fnmatch
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from distir.layout.spelling import parse_layout, parse_mesh
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -27,6 +26,7 @@ from distir.graph.nodes import (
 from distir.graph.reader import read
 from distir.graph.writer import rewrite, write
 from distir.layout import Layout, Mesh, Placement
+from distir.layout.spelling import parse_layout, parse_mesh
 
 Spelling = str | Sequence[Placement] | Layout
 

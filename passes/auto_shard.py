@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from distir.layout.spelling import parse_mesh
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
 from distir.graph.reader import read
 from distir.graph.writer import rewrite
+from distir.layout.spelling import parse_mesh
 
 from .annotate import annotate, annotate_graph
 from .options import CostedPass

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from distir.planning.cost import CostModel
-from distir.planning.reshard import Step, plan_reshard
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
@@ -12,6 +10,8 @@ from distir.graph.nodes import RESHARD, SHARD_TENSOR, STEP, Block, Node, Value, 
 from distir.graph.reader import read
 from distir.graph.writer import rewrite
 from distir.layout import Layout, Tensor
+from distir.planning.cost import CostModel
+from distir.planning.reshard import Step, plan_reshard
 
 from .options import CostedPass
 

@@ -5,14 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from distir.planning.cost import CostModel
-from distir.planning.reshard import plan_reshard
-
 from distir.errors import CompileError, DistirError
 from distir.graph.nodes import RESHARD, TO_LOCAL, Block, Node, Value, leaves, pruned, regroup
 from distir.layout import Layout, Mesh, Tensor
 from distir.layout.tensor import nominal
+from distir.planning.cost import CostModel
 from distir.planning.factors import Split
+from distir.planning.reshard import plan_reshard
 
 from .kinds import Expansion, Kind, Kinds
 from .placing import is_constant
@@ -116,7 +115,8 @@ class Emitter:
         # Other meshes may not take part in the branch or loop that we are in.
         meshes = (layout.mesh, _layout(versions[0]).mesh)
         tensor = Tensor(source.shape, source.dtype)
-        offers, refusal = [], None
+        offers: list[tuple[float, int, int, Version]] = []
+        refusal = None
         for version in versions:
             if (held := _layout(version)).mesh in meshes:
                 try:

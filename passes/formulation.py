@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
-from distir.planning.cost import CostModel
-
 from distir.errors import CompileError
 from distir.graph.nodes import (
     FETCH,
@@ -27,11 +25,12 @@ from distir.graph.nodes import (
 )
 from distir.layout import Layout, Mesh, Tensor
 from distir.planning.choices import Bound, Chooser
+from distir.planning.cost import CostModel
 from distir.planning.factors import Split
 from distir.planning.search import Edge, Problem
 
 from .emitter import Emitter, Policy, expansion_seconds
-from .kinds import Kind, Kinds
+from .kinds import Kinds
 from .placing import Placing
 from .spreading import spread
 
@@ -85,7 +84,7 @@ class Formulation:
         self._state_of = {port(node): name for name, node in program.state().items()}
         self._loops = 0
         self._bound, self._carrying = cache(_bound), cache(Chooser.carrying)
-        self._choosers: dict[tuple[Kind | bool, ...], Chooser] = {}
+        self._choosers: dict[tuple[object, ...], Chooser] = {}
         bound = self._annotations()
         self._input_layouts = bound if auto else spread(program, self.placing, self.kinds, bound)
         self._actions = self._block(program)
@@ -291,7 +290,7 @@ class Formulation:
         return emit
 
     def _connect(self) -> None:
-        """Join each value to its users. Several users on a mesh go through a hub, whose reshard they share."""
+        """Join each value to its users. Users on one mesh go through a hub, whose reshard they share."""
         problem = self.problem
         for value, wanted in self._uses.items():
             if value not in self._sources:  # a constant, which is free in any layout

@@ -58,7 +58,7 @@ class Lowering:
         self.by_rank: dict[Node, StepAttrs] = {}
         self._values: dict[Value, Value] = {}
         self._tensors: dict[tuple[Tensor, Layout | None], Tensor] = {}
-        self._localized: dict[tuple[Any, ...], tuple[Mapping[str, Any], Mapping[int, Any]]] = {}
+        self._localized: dict[tuple[Any, ...], tuple[Mapping[str, Any], dict[int, Any]]] = {}
         self._steps: dict[tuple[Any, ...], StepAttrs] = {}
         self._superseded: set[Value] = set()
         self.program = self._block(boxed)
@@ -127,9 +127,8 @@ class Lowering:
         elif made and made[0].layout is None:
             if any(a.shape != b.shape for a, b in zip(given, operands)):
                 _follow_short_shards(local)
-        elif (entry := lookup(node.name)) and entry.localize:
-            if any(value.layout and any(value.layout.dims) for value in given + made):
-                self._localize(node, local, entry.localize, nodes)
+        elif (entry := lookup(node.name)) and entry.localize and any(map(_is_split, given + made)):
+            self._localize(node, local, entry.localize, nodes)
         nodes.append(local)
 
     def _localize(
@@ -195,9 +194,13 @@ class Lowering:
             ]
         else:
             raise CompileError(
-                f"{node.name}: rank {self.rank} holds {piece.tensor}, but the result needs {wanted.tensor} there",
+                f"{node.name}: rank {self.rank} holds {piece.tensor}, but needs {wanted.tensor}",
                 node.location,
             )
+
+
+def _is_split(value: Value) -> bool:
+    return value.layout is not None and any(value.layout.dims)
 
 
 def _agree(first: Sequence[int], second: Sequence[int]) -> bool:

@@ -4,10 +4,10 @@ import re
 from abc import ABC
 from dataclasses import dataclass
 
-from distir.planning.cost import CostModel
 from xdsl.passes import ModulePass
 
 from distir.errors import FormatError
+from distir.planning.cost import CostModel
 
 _DEFAULT = CostModel()
 

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from distir.planning.cost import CostModel
 from xdsl.dialects.builtin import ModuleOp
 
 from distir.errors import CompileError
 from distir.graph.nodes import STEP, Block
 from distir.graph.reader import read
+from distir.planning.cost import CostModel
 from distir.planning.search import Search
 from distir.support import paused_gc
 

@@ -137,7 +137,7 @@ class Placing:
     def _refuse_local(self, node: Node, values: list[Value]) -> None:
         if not self.local.isdisjoint(values):
             raise CompileError(
-                f"{node.name} needs a global tensor but is given a rank's own: pass it through dtensor_from_local",
+                f"{node.name} is given a rank's own tensor: pass it through dtensor_from_local first",
                 node.location,
             )
 

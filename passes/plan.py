@@ -6,22 +6,21 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from distir.formats.pir import format_attribute, to_pir
-from distir.planning.cost import CostModel
 from xdsl.dialects.builtin import ModuleOp
 
 from distir.errors import CompileError
-from distir.graph.nodes import STEP, Block, Node, Word, leaves, port
+from distir.formats.pir import format_attribute, to_pir
+from distir.graph.nodes import Block, Node, Word, leaves, port
 from distir.graph.writer import write
 from distir.layout import Tensor
+from distir.planning.cost import CostModel
 from distir.runtime.manifest import Manifest, Port
 from distir.support import paused_gc
 
-from .box import box, layout_of, steps_of
+from .box import box, layout_of
 from .fuse import BUCKET_BYTES, fuse
 from .lower import Lowering, meshes_of
 from .report import Load, Report, Work, traffic_of
-from .steps import step_roles
 
 
 class _Template:
@@ -94,7 +93,7 @@ class Plan:
 
     @cached_property
     def _traits(self) -> list[Mapping[int, Hashable]]:
-        """What tells ranks apart: their meshes, their uneven shards, and their roles in transfers."""
+        """What tells ranks apart: the meshes that they are on, and their uneven shards."""
         traits: list[Mapping[int, Hashable]] = [
             dict.fromkeys(mesh.ids, True) for mesh in meshes_of(self.boxed)
         ]
@@ -103,8 +102,7 @@ class Plan:
             if layout and not layout.is_even(shape):
                 starts, stops = layout.boxes(tuple(max(n, 0) for n in shape))
                 traits.append(dict(zip(layout.mesh.ids, map(tuple, (stops - starts).tolist()))))
-        steps = {pair for node in self.boxed.walk() if node.name == STEP for pair in steps_of(node)}
-        return traits + [roles for pair in steps if (roles := step_roles(*pair))]
+        return traits
 
     @cached_property
     def ranks(self) -> tuple[int, ...]:
@@ -142,9 +140,13 @@ class Plan:
                 for rate in [self.cost.rate(mesh)]
                 for rank in mesh.ids
             }
-            for rank, (*moved, seconds) in zip(self.ranks, traffic_of(self.boxed, self.ranks, self.cost)):
+            for rank, (count, received, sent, seconds) in zip(
+                self.ranks, traffic_of(self.boxed, self.ranks, self.cost)
+            ):
                 work = self._template(rank).work
-                loads[rank] = Load(*moved, work.flops, work.peak_bytes, seconds + work.flops / rates[rank])
+                loads[rank] = Load(
+                    count, received, sent, work.flops, work.peak_bytes, seconds + work.flops / rates[rank]
+                )
         return loads
 
     @cached_property

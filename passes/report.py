@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from distir.planning.cost import CostModel
-from distir.planning.traffic import step_link, step_traffic
 
 from distir.graph.nodes import INPUT_NAMES, OUTPUT_NAMES, STEP, Block, Node, Value, leaves, uses
 from distir.ops.analysis import call_of, flops_of, overwritten, rule_of
+from distir.planning.cost import CostModel
+from distir.planning.traffic import step_link, step_traffic
 
 from .box import steps_of
 from .kinds import types_of

@@ -1,9 +1,8 @@
 """Compiles one op under one given split, so that its rule can be tested."""
 
-from distir.planning.cost import CostModel
-
 from distir.graph.nodes import DATA, SHADOW_OUTPUT, Block, Node, Value, Word, leaves
 from distir.layout import Mesh
+from distir.planning.cost import CostModel
 from distir.planning.factors import Split
 
 from .emitter import Emitter, Policy

@@ -13,6 +13,7 @@ COMMANDS = {
     "check": "compare all ranks against one device",
     "explain": "say why each collective is there",
     "plan": "plan one change of layout",
+    "export": "write dist attributes as Paddle's protobuf",
 }
 
 

@@ -37,7 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def load_model(args: argparse.Namespace) -> "ModuleOp":
     from distir.formats.loading import load
     from distir.layout.spelling import parse_mesh
-
     from distir.passes import annotate, parse_shards
 
     if args.shard and not args.mesh:

@@ -19,16 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @paused_gc()
 def run(args: argparse.Namespace) -> None:
-    from distir.runtime.folder import write_folder
-
     from distir.formats.pdiparams import weights_beside
+    from distir.runtime.folder import write_folder
 
     plan = model.compile_model(args, model.load_model(args))
     report: dict[str, Any] = plan.report.as_dict()
     extra = {}
     if topology := plan.cost.topology:
         from distir.formats.cluster import mapper_bytes
+        from distir.planning.topology import Topology
 
+        assert isinstance(topology, Topology)
         report["devices"] = {rank: topology.devices[rank] for rank in plan.ranks}
         extra["mapper.bin"] = mapper_bytes(topology)
     if args.auto:

@@ -129,11 +129,11 @@ def factors_of(call: Call, rule: Rule | None) -> Factors:
     results = _pair(call, call.results or (), known.results)
     sizes: dict[str, set[int]] = {}
     for _, tensor, dims in operands + results:
-        names = [_factor(dim) for dim in dims or ()]
-        for name, n in zip(names, tensor.shape):
+        labels = [_factor(dim) for dim in dims or ()]
+        for name, n in zip(labels, tensor.shape):
             if name:
                 # A diagonal cannot be split: an axis cuts one dimension of a tensor at most.
-                sizes.setdefault(name, set()).update({n} if names.count(name) == 1 else {n, 1})
+                sizes.setdefault(name, set()).update({n} if labels.count(name) == 1 else {n, 1})
     units: dict[str, int] = {}
     for name, seen in sizes.items():
         if len(seen) > 1:

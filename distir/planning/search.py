@@ -130,10 +130,9 @@ class Search:
             own = self._own_costs(key[0], menu, self.problem.repeats[variable], memory)
             tables.append(((variable,) * own.ndim, own))
         sizes = [len(menu.splits) for menu in menus]
-        for producer, result, consumer, operand, *about in self.problem.edges:
-            costs = self._edge_costs(
-                menus[producer].results[result], menus[consumer].operands[operand], *about
-            )  # type: ignore[arg-type]
+        for producer, result, consumer, operand, tensor, repeats, written in self.problem.edges:
+            source, target = menus[producer].results[result], menus[consumer].operands[operand]
+            costs = self._edge_costs(source, target, tensor, repeats, written)
             if costs is not None and producer != consumer:
                 tables.append((tuple([v for v in (producer, consumer) if sizes[v] > 1]), costs))
         solution = self._eliminator.minimize(sizes, tables, incumbent, turn)
