@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distir.graph.nodes import leaves
+from distir.graph.nodes import leaves, regroup
 from distir.layout import DYNAMIC, Shape, Tensor
+from distir.ops.registry import lookup
 from distir.ops.rule import Call, Dim, Dims, Entry, NoRule, Operand, Rule
 
 Array = NDArray[Any]
 RuleOf = Callable[[Call], Rule]
 Linear = list[tuple[str, Collection[int]]]
+
+FOLD_LIMIT = 64
+"""Constants of up to this many elements are known to rules, and made afresh wherever they are needed."""
 
 NARROW_FLOATS = frozenset({"float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"})
 """Kernels get these as float32, and the interpreter rounds their results."""
@@ -109,6 +113,61 @@ def declared_shape(call: Call, index: int = 0) -> Shape:
     return result.shape
 
 
+def common_shape(shapes: Sequence[Shape]) -> Shape:
+    """The one shape that all of these must be, with every size that any of them knows."""
+    for sizes in zip(*shapes):
+        if len(set(sizes) - {DYNAMIC}) > 1 or len(set(map(len, shapes))) > 1:
+            raise ValueError(f"shapes {' and '.join(str(list(s)) for s in shapes)} differ")
+    return tuple(map(max, zip(*shapes)))
+
+
+def known(call: Call, index: int) -> tuple[Any, ...] | None:
+    """The elements of an operand, unless it is computed at run time."""
+    try:
+        return call.constant(index)
+    except NoRule:
+        return None
+
+
+def shape_operand(call: Call, index: int) -> Shape:
+    """The result shape that an operand spells out. Where that is no constant, the declared one."""
+    return declared_shape(call) if known(call, index) is None else call.ints(index)
+
+
+def limits_of(dtype: Any) -> tuple[Any, Any]:
+    """The least and the greatest value of a type, which are the identities of max and min."""
+    dtype = np.dtype(dtype)
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
+def converted(x: Any, dtype: str) -> Array:
+    """Cast as Paddle does. Rounding to a narrow float is left to the interpreter."""
+    array, target = np.asarray(x), np.dtype(working_dtype(dtype))
+    return (array if target.kind in "bc" else array.real).astype(target, copy=False)
+
+
+def conjugate(x: Any) -> Any:
+    """As `np.conj`, which would copy a real array."""
+    return np.conj(x) if np.iscomplexobj(x) else x
+
+
+def fold_integers(call: Call) -> list[int] | None:
+    """For `OpDef.fold`: run the kernel on integer constants, as shapes and axes are computed."""
+    tensors, entry = leaves(call.operands), lookup(call.name)
+    if not entry or not entry.kernel or tensors[0].is_float or any(t.value is None for t in tensors):
+        return None
+    arrays = [converted(tensor.value, tensor.dtype).reshape(tensor.shape) for tensor in tensors]
+    attrs = {name: call.attrs[name] for name in entry.kernel_attrs if name in call.attrs}
+    try:
+        with np.errstate(all="ignore"):
+            result = np.ravel(entry.kernel(*regroup(call.operands, arrays), **attrs))
+    except (ValueError, IndexError, TypeError, OverflowError):
+        return None  # the rule says what is wrong with the op
+    return list(result.tolist()) if result.dtype.kind in "iu" and result.size <= FOLD_LIMIT else None
+
+
 def summing(tensor: Tensor, *groups: Collection[int]) -> Linear:
     """For `Rule.linear`: the op is linear in each of these groups of operands."""
     kinds = ("sum", "avg") if tensor.is_float else () if tensor.dtype == "bool" else ("sum",)
@@ -138,6 +197,22 @@ def elementwise(
 def amended(rule: RuleOf, **fields: Any) -> RuleOf:
     """Another op's rule with some fields replaced."""
     return lambda call: replace(rule(call), **fields)
+
+
+def retyped(rule: RuleOf, dtype: Callable[[Call], str]) -> RuleOf:
+    """Another op's rule with another result type."""
+    return lambda call: replace(rule(call), dtypes=[dtype(call)])
+
+
+def promoting(rule: RuleOf) -> RuleOf:
+    """The rule of an op whose result is fractional. Which type it has for integers differs by op."""
+
+    def dtype(call: Call) -> str:
+        if call.tensor(0).is_float:
+            return call.tensor(0).dtype
+        return leaves(call.results)[0].dtype if call.results else "float32"
+
+    return retyped(rule, dtype)
 
 
 def _sized(entry: Entry, operand: Operand) -> Entry:

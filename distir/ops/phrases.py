@@ -38,9 +38,14 @@ def unsqueeze(b: NodeBuilder, x: Value, axes: Sequence[int]) -> Value:
     return b.op("unsqueeze", x, tuple(axes)) if axes else x
 
 
+def masked(b: NodeBuilder, x: Value, mask: Value, value: float) -> Value:
+    """A constant where the mask is set and `x` elsewhere, broadcast together, as Paddle's where is not."""
+    return b.op("masked_fill", x, mask, b.full((), value, x.dtype))
+
+
 def select(b: NodeBuilder, condition: Value, x: Value, otherwise: float) -> Value:
     """`x` where the condition holds and a constant elsewhere, broadcast together."""
-    return b.op("where", condition, x, b.full((), otherwise, x.dtype))
+    return masked(b, x, b.op("logical_not", condition), otherwise)
 
 
 def positions(b: NodeBuilder, x: Value, dim: int) -> Value:

@@ -29,6 +29,8 @@ class OpDef:
     """For an in-place op, the operand that each result replaces; or that as a function of the attributes."""
     fold: Callable[[Call], Sequence[Any] | None] | None = None
     """The elements of the result, where they are few and known at compile time."""
+    extra_attrs: tuple[str, ...] = ()
+    """Attributes that the kernel and the expansion take as `**attrs`, such as one named `lambda`."""
     dtypes: Callable[[Call], Sequence[str]] | None = None
     """The true result dtypes of an op for which Paddle declares others."""
 
@@ -38,11 +40,11 @@ class OpDef:
 
     @cached_property
     def kernel_attrs(self) -> frozenset[str]:
-        return _keywords(self.kernel)
+        return _keywords(self.kernel).union(self.extra_attrs)
 
     @cached_property
     def expand_attrs(self) -> frozenset[str]:
-        return _keywords(self.expand)
+        return _keywords(self.expand).union(self.extra_attrs)
 
 
 def _keywords(function: Callable[..., Any] | None) -> frozenset[str]:
@@ -54,7 +56,8 @@ def _keywords(function: Callable[..., Any] | None) -> frozenset[str]:
 
 _OPS: dict[str, OpDef] = {}
 _FAMILIES: tuple[str, ...] = (
-    "constants",
+    "constants", "unary", "elementwise", "reductions", "scans", "linalg",
+    "reshapes", "movement", "sections", "tensor_arrays",
     "softmax", "norms", "losses", "indexing", "sorting", "convolution", "pooling", "optimizers", "sampling",
     "attention", "fused",
     "shards",

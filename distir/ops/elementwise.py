@@ -1,0 +1,257 @@
+"""Ops that combine tensors element by element, broadcasting them."""
+
+import cmath
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from distir.layout import Shape
+from distir.ops.patterns import (
+    NARROW_FLOATS,
+    Array,
+    RuleOf,
+    amended,
+    broadcast,
+    common_shape,
+    conjugate,
+    converted,
+    dims_of,
+    elementwise,
+    fold_integers,
+    gradient_rule,
+    known,
+    limits_of,
+    moving,
+    promoting,
+    retyped,
+    summing,
+    unbroadcast,
+)
+from distir.ops.registry import define
+from distir.ops.rule import Call, Rule
+from distir.ops.unary import integer_power
+
+_PLAIN = elementwise()
+_FIRST = elementwise(1)
+_ADDITIVE = elementwise(linear=[{0, 1}])
+_TEST = elementwise(2, dtype="bool")
+
+
+def _gradient(name: str, partials: Callable[..., Any], operands: str = "x0 x1 g0", **fields: Any) -> None:
+    """The gradient op of a binary op. `partials` gives both gradients in the shape of the result."""
+
+    def kernel(x: Array, y: Array, *rest: Array) -> tuple[Array, Array]:
+        dx, dy = partials(x, y, *rest)
+        return unbroadcast(dx, x.shape), unbroadcast(dy, y.shape)
+
+    define(f"{name}_grad", kernel, gradient_rule(_PLAIN, operands, "x0 x1", **fields))
+
+
+def _is_finite(call: Call, index: int, nonzero: bool = False) -> bool:
+    values = known(call, index)
+    return values is not None and all(cmath.isfinite(v) and (v or not nonzero) for v in values)
+
+
+def _divide_rule(call: Call) -> Rule:
+    x = call.tensor(0)
+    passes = x.is_float and _is_finite(call, 1, nonzero=True)
+    return replace(promoting(_PLAIN)(call), linear=summing(x, {0}) if passes else ())
+
+
+def _divide_partials(x: Array, y: Array, out: Array | None, dout: Array) -> tuple[Array, Array]:
+    dx = dout / conjugate(y)
+    return dx, -dx * conjugate(x / y if out is None else out)
+
+
+def _trunc_divide(x: Array, y: Array) -> Any:
+    return np.trunc(x / y) if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
+
+
+def _power(x: Array, y: Array) -> Any:
+    return x**y if np.result_type(x, y).kind in "fc" else integer_power(x, y)
+
+
+def _power_partials(x: Array, y: Array, dout: Array) -> tuple[Array, Array]:
+    by_x = np.where(y == 0, 0, y * _power(x, y - 1))
+    by_y = np.where((x == 0) & (y >= 0), 0, _power(x, y) * np.log(x))
+    return dout * conjugate(by_x), dout * conjugate(by_y)
+
+
+def _shared(wins: np.ufunc) -> Callable[..., Any]:
+    """A tie gives each operand half."""
+    return lambda x, y, dout: [np.where(x == y, dout / 2, dout * wins(*pair)) for pair in ((x, y), (y, x))]
+
+
+def _chosen(first: Array, dout: Array) -> tuple[Array, Array]:
+    return np.where(first, dout, 0), np.where(first, 0, dout)
+
+
+def _extremum_rule(kind: str) -> RuleOf:
+    return amended(_PLAIN, linear=[(kind, {0, 1})])
+
+
+define("add", np.add, _ADDITIVE, fold=fold_integers)
+define("subtract", np.subtract, _ADDITIVE, fold=fold_integers)
+define("multiply", np.multiply, elementwise(linear=[{0}, {1}]), fold=fold_integers)
+define("divide", np.true_divide, _divide_rule)
+define("floor_divide", np.floor_divide, _PLAIN, fold=fold_integers)
+define("trunc_divide", _trunc_divide, _PLAIN)
+define("remainder", np.remainder, _PLAIN, fold=fold_integers)
+define("elementwise_pow", _power, _PLAIN)
+define("maximum", np.maximum, _extremum_rule("max"))
+define("minimum", np.minimum, _extremum_rule("min"))
+define("fmax", np.fmax, _PLAIN)
+define("fmin", np.fmin, _PLAIN)
+define("atan2", np.arctan2, promoting(_PLAIN))
+define("copysign", np.copysign, promoting(_PLAIN))
+define("nextafter", np.nextafter, _PLAIN)
+define("heaviside", lambda x, y: np.where(x == 0, y, x > 0), _PLAIN)
+define(
+    "complex",
+    lambda x, y: np.stack(np.broadcast_arrays(x, y), -1).view(np.result_type(x, np.complex64))[..., 0],
+    retyped(_ADDITIVE, lambda call: "complex128" if call.tensor(0).dtype == "float64" else "complex64"),
+)
+for _name in ("bitwise_and", "bitwise_or", "bitwise_xor"):
+    define(_name, getattr(np, _name), _PLAIN)
+for _name in (
+    "equal",
+    "not_equal",
+    "less_equal",
+    "greater_equal",
+    "logical_and",
+    "logical_or",
+    "logical_xor",
+):
+    define(_name, getattr(np, _name), _TEST)
+define("less_than", np.less, _TEST)
+define("greater_than", np.greater, _TEST)
+define(
+    "isclose",
+    lambda x, y, rtol, atol, *, equal_nan: np.isclose(x, y, rtol.item(), atol.item(), equal_nan),
+    _TEST,
+)
+
+_gradient("add", lambda x, y, dout: (dout, dout))
+_gradient("subtract", lambda x, y, dout: (dout, -dout))
+_gradient("multiply", lambda x, y, dout: (dout * conjugate(y), dout * conjugate(x)))
+_gradient("divide", _divide_partials, "x0 x1 y0 g0", linear=())
+_gradient("remainder", lambda x, y, dout: (dout, -dout * (x // y)), linear=())
+_gradient("elementwise_pow", _power_partials, linear=())
+_gradient("maximum", _shared(np.greater), linear=())
+_gradient("minimum", _shared(np.less), linear=())
+_gradient("fmax", lambda x, y, dout: _chosen((x >= y) | np.isnan(y), dout))
+_gradient("fmin", lambda x, y, dout: _chosen((x <= y) | np.isnan(y), dout))
+_gradient("atan2", lambda x, y, dout: (dout * y / (x * x + y * y), -dout * x / (x * x + y * y)), linear=())
+_gradient("heaviside", lambda x, y, dout: (np.zeros_like(dout), dout * (x == 0)))
+
+
+def _add_n_rule(call: Call) -> Rule:
+    terms = call.tensors(0)
+    dims = dims_of(common_shape([term.shape for term in terms]))
+    return Rule([dims], [dims], linear=summing(terms[0], {0}))
+
+
+def _scale(x: Array, scale: Array, *, bias: float = 0.0, bias_after_scale: bool = True) -> Any:
+    """Paddle casts both numbers to the type of `x`, so integers stay exact."""
+    factor, offset = scale.reshape(()).astype(x.dtype), np.asarray(bias).astype(x.dtype)
+    if not offset:
+        return x * factor
+    return x * factor + offset if bias_after_scale else (x + offset) * factor
+
+
+def _scale_rule(call: Call) -> Rule:
+    passes = not call.attrs.get("bias") and _is_finite(call, 1)
+    return replace(_FIRST(call), linear=summing(call.tensor(0), {0}) if passes else ())
+
+
+def _cast_rule(call: Call) -> Rule:
+    x, dtype = call.tensor(0), call.attrs["dtype"]
+    widens = (x.dtype in NARROW_FLOATS and dtype == "float32") or ("float" in x.dtype and dtype == "float64")
+    linear = moving(x) if dtype == x.dtype else summing(x, {0}) if widens else ()
+    return replace(_FIRST(call), linear=linear, dtypes=[dtype])
+
+
+def _bound(bound: Array, x: Array) -> Any:
+    """A bound of clip, which Paddle keeps as a float even for integers."""
+    least, greatest = limits_of(x.dtype)
+    return x.dtype.type(min(max(bound.item(), least), greatest))
+
+
+def _clip(x: Array, low: Array, high: Array) -> Any:
+    return np.clip(x, _bound(low, x), _bound(high, x))
+
+
+def _clip_grad(x: Array, dout: Array, low: Array, high: Array) -> Any:
+    return np.where((x >= _bound(low, x)) & (x <= _bound(high, x)), dout, 0)
+
+
+define("add_n", lambda terms: reduce(np.add, terms), _add_n_rule)
+define("scale", _scale, _scale_rule, fold=fold_integers)
+define("cast", lambda x, *, dtype: converted(x, dtype), _cast_rule, fold=fold_integers)
+define("clip", _clip, _FIRST)
+define("clip_grad", _clip_grad, elementwise(2, linear=[{1}]))
+
+
+def _unbroadcast_all(grads: Sequence[Array], operands: Sequence[Array]) -> tuple[Array, ...]:
+    return tuple(unbroadcast(grad, operand.shape) for grad, operand in zip(grads, operands))
+
+
+def _lerp(x: Array, y: Array, weight: Array) -> Any:
+    """From the nearer end, so that a weight of 1 gives `y` exactly."""
+    return np.where(np.abs(weight) < 0.5, x + weight * (y - x), y - (y - x) * (1 - weight))
+
+
+def _masked_fill_rule(call: Call) -> Rule:
+    return replace(_PLAIN(call), linear=summing(call.tensor(0), {0} if known(call, 2) == (0,) else {0, 2}))
+
+
+_WHERE = retyped(elementwise(linear=[{1, 2}]), lambda call: call.tensor(1).dtype)
+define("where", lambda condition, x, y: np.where(condition, x, y), _WHERE)
+define(
+    "where_grad",
+    lambda condition, x, y, dout: _unbroadcast_all(_chosen(condition, dout), (x, y)),
+    gradient_rule(_WHERE, "x0 x1 x2 g0", "x1 x2"),
+)
+define("masked_fill", lambda x, mask, value: np.where(mask, value.astype(x.dtype), x), _masked_fill_rule)
+define(
+    "masked_fill_grad",
+    lambda x, mask, value, dout: _unbroadcast_all(_chosen(~mask, dout), (x, value)),
+    gradient_rule(_PLAIN, "x0 x1 x2 g0", "x0 x2"),
+)
+define("lerp", _lerp, _ADDITIVE)
+define(
+    "lerp_grad",
+    lambda x, y, weight, _, dout: _unbroadcast_all((dout * (1 - weight), dout * weight), (x, y)),
+    gradient_rule(_PLAIN, "x0 x1 x2 y0 g0", "x0 x1"),
+)
+
+
+def _slope_shape(x: Shape, alpha: Shape, data_format: str, mode: str) -> Shape:
+    """The shape in which prelu's slopes broadcast against its input."""
+    if mode == "channel" and data_format.startswith("NC"):
+        return (*alpha, *[1] * (len(x) - 2))
+    return () if mode == "all" else alpha
+
+
+def _prelu(x: Array, alpha: Array, *, data_format: str, mode: str) -> Any:
+    return np.where(x > 0, x, x * alpha.reshape(_slope_shape(x.shape, alpha.shape, data_format, mode)))
+
+
+def _prelu_grad(x: Array, alpha: Array, dout: Array, *, data_format: str, mode: str) -> tuple[Array, Array]:
+    shape = _slope_shape(x.shape, alpha.shape, data_format, mode)
+    dalpha = unbroadcast(np.where(x > 0, 0, x * dout), shape)
+    return np.where(x > 0, dout, dout * alpha.reshape(shape)), dalpha.reshape(alpha.shape)
+
+
+def _prelu_rule(call: Call) -> Rule:
+    x, alpha = call.tensor(0).shape, call.tensor(1).shape
+    shape = _slope_shape(x, alpha, call.attrs["data_format"], call.attrs["mode"])
+    (dims, slopes), result = broadcast(x, shape)
+    return Rule([dims, slopes[: len(alpha)] or None], [result])
+
+
+define("prelu", _prelu, _prelu_rule)
+define("prelu_grad", _prelu_grad, gradient_rule(_prelu_rule, "x0 x1 g0", "x0 x1"))

@@ -1,0 +1,190 @@
+"""Ops that keep the elements in order and change only the shape."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+from distir.layout import DYNAMIC, Shape
+from distir.ops.patterns import (
+    Array,
+    axis_of,
+    declared_shape,
+    dims_of,
+    factors_in,
+    fold_integers,
+    gradient_rule,
+    ints,
+    known,
+    moving,
+    reduced_dims,
+    shape_operand,
+)
+from distir.ops.registry import define
+from distir.ops.rule import Call, Dim, Dims, Rule
+
+Size = int | Fraction
+
+_UNKNOWN = 1 << 128
+"""A dynamic size is reckoned as this plus its position. Products of such numbers and of real sizes
+are equal only when they are equal whatever the dynamic sizes turn out to be."""
+
+
+def _reckoned(shape: Shape) -> list[Size]:
+    return [_UNKNOWN + dim if n == DYNAMIC else n for dim, n in enumerate(shape)]
+
+
+def _plain(size: Size) -> int:
+    return int(size) if size.denominator == 1 and size < 1 << 62 else DYNAMIC
+
+
+def _regrouped(source: Sequence[Size], target: Sequence[Size]) -> tuple[Dims, Dims]:
+    """Two dimensions are split alike if each is the outermost of the same run of elements."""
+    before: list[Dim] = list(map(_plain, source))
+    after: list[Dim] = list(map(_plain, target))
+    if 0 in source:
+        return tuple(before), tuple(after)
+    for i, n in enumerate(source):
+        for j, m in enumerate(target):
+            comparable = n == m or DYNAMIC not in (_plain(n), _plain(m))
+            if 1 not in (n, m) and comparable and (
+                math.prod(source[:i]) == math.prod(target[:j]) or math.prod(source[i:]) == math.prod(target[j:])
+            ):  # fmt: skip
+                before[i], after[j] = (f"d{i}", _plain(n)), (f"d{i}", _plain(m))
+    return tuple(before), tuple(after)
+
+
+def _view(call: Call, before: Dims, after: Dims) -> Rule:
+    return Rule([before], [after], linear=moving(call.tensor(0)), flops=0)
+
+
+def _solved(source: Sequence[Size], spec: Sequence[Size]) -> list[Size]:
+    """Fill in the one size of `spec` that is -1. An empty tensor's other sizes keep their product."""
+    if DYNAMIC not in spec:
+        return list(spec)
+    rest = [n for n in spec if n != DYNAMIC]
+    missing = Fraction(math.prod(filter(None, source)), math.prod(filter(None, rest)))
+    return [n if n != DYNAMIC else 0 if source.count(0) > rest.count(0) else missing for n in spec]
+
+
+def _copying(source: Sequence[Size], spec: Shape, copied: Sequence[int] = ()) -> list[Size]:
+    """In Paddle a 0 copies the operand's size, unless the operand is empty."""
+    empty = 0 in source
+    return [source[dim] if n == 0 and (not empty or dim in copied) else n for dim, n in enumerate(spec)]
+
+
+def _reshape(x: Array, shape: Array, *, copied: Sequence[int] = ()) -> Array:
+    """`copied` names the zeros that copy even so: a shard with several dynamic sizes may be empty."""
+    spec = ints(shape)
+    if x.size and 0 not in spec:
+        return x.reshape(spec)
+    return x.reshape(tuple(map(int, _solved(x.shape, _copying(x.shape, spec, copied)))))
+
+
+def _reshape_rule(call: Call) -> Rule:
+    x, spec = call.tensor(0), shape_operand(call, 1)
+    if spec.count(DYNAMIC) > 1:
+        if known(call, 1) is not None:
+            raise ValueError(f"the shape {list(spec)} has more than one -1")
+        return _view(call, x.shape, spec)
+    source = _reckoned(x.shape)
+    target = _solved(source, _copying(source, spec, call.attrs.get("copied", ())))
+    whole = all(n.denominator == 1 and n >= 0 for n in target)
+    if DYNAMIC not in x.shape and not (whole and math.prod(source) == math.prod(target)):
+        raise ValueError(f"{x} cannot take the shape {list(spec)}")
+    return _view(call, *_regrouped(source, target))
+
+
+def _localize_reshape(call: Call, local: Call) -> dict[str | int, Any]:
+    shape, spec = declared_shape(local), shape_operand(call, 1)
+    if shape.count(DYNAMIC) < 2:
+        return {1: shape}
+    copied = tuple(dim for dim, n in enumerate(shape) if n == DYNAMIC and spec[dim] == 0)
+    # What is left dynamic is the -1, or a static size that the result's type leaves open.
+    sizes = tuple(0 if dim in copied else spec[dim] if n == DYNAMIC else n for dim, n in enumerate(shape))
+    return {1: sizes, "copied": copied}
+
+
+def _reshape_grad_rule(call: Call) -> Rule:
+    x, dout = call.tensor(0), call.tensor(1)
+    dims: tuple[Dims, Dims] = x.shape, dout.shape
+    if dout.shape.count(DYNAMIC) < 2:
+        source = _reckoned(x.shape)
+        dims = _regrouped(source, _solved(source, dout.shape))
+    return Rule(dims, [dims[0]], linear=moving(dout, {1}), flops=0)
+
+
+def _flattened(shape: Sequence[Any], start_axis: int, stop_axis: int) -> list[Any]:
+    start, stop = axis_of(start_axis, len(shape)), axis_of(stop_axis, len(shape)) + 1
+    return [*shape[:start], math.prod(shape[start:stop]), *shape[stop:]]
+
+
+def _flatten(x: Array, *, start_axis: int, stop_axis: int) -> Array:
+    return x.reshape(_flattened(x.shape, start_axis, stop_axis))
+
+
+def _flatten_rule(call: Call) -> Rule:
+    source = _reckoned(call.tensor(0).shape)
+    return _view(
+        call, *_regrouped(source, _flattened(source, call.attrs["start_axis"], call.attrs["stop_axis"]))
+    )
+
+
+def _squeezed(shape: Shape, axes: Sequence[int]) -> tuple[int, ...]:
+    """The dimensions that go. Paddle leaves one that is not 1, and trusts a dynamic one that is named."""
+    named = {axis_of(axis, len(shape)) for axis in axes}
+    return tuple(
+        dim for dim, n in enumerate(shape) if (n in (1, DYNAMIC) and dim in named) or (n == 1 and not named)
+    )
+
+
+def _squeeze_rule(call: Call) -> Rule:
+    shape = call.tensor(0).shape
+    gone = _squeezed(shape, call.ints(1))
+    dims = dims_of(shape, whole=gone)
+    # No list of axes tells a rank to keep them all, although its shard may have a size of 1.
+    return replace(
+        _view(call, dims, reduced_dims(dims, gone, False)), expanded=() if gone else factors_in(dims)
+    )
+
+
+def _unsqueezed(dims: Sequence[Any], axes: Sequence[int]) -> tuple[Any, ...]:
+    """Each axis counts in the shape that the earlier ones left, and pushes only earlier ones along."""
+    added: list[int] = []
+    for axis in axes:
+        at = axis_of(axis, len(dims) + len(added) + 1)
+        added = [other + (other >= at) for other in added] + [at]
+    rest = iter(dims)
+    return tuple(1 if at in added else next(rest) for at in range(len(dims) + len(added)))
+
+
+def _unsqueeze_rule(call: Call) -> Rule:
+    dims = dims_of(call.tensor(0).shape)
+    return _view(call, dims, _unsqueezed(dims, call.ints(1)))
+
+
+def _restored(x: Array, dout: Array, *_: Array) -> Array:
+    return dout.reshape(x.shape)
+
+
+define("reshape", _reshape, _reshape_rule, localize=_localize_reshape, fold=fold_integers)
+define("flatten", _flatten, _flatten_rule)
+define(
+    "squeeze",
+    lambda x, axes: x.squeeze(_squeezed(x.shape, ints(axes))),
+    _squeeze_rule,
+    expand=lambda b, x, axes: b.op("assign", x),
+    localize=lambda call, _: {1: _squeezed(call.tensor(0).shape, call.ints(1))},
+    fold=fold_integers,
+)
+define(
+    "unsqueeze",
+    lambda x, axes: x.reshape(_unsqueezed(x.shape, ints(axes))),
+    _unsqueeze_rule,
+    fold=fold_integers,
+)
+define("reshape_grad", _restored, _reshape_grad_rule)
+define("flatten_grad", _restored, _reshape_grad_rule)
+define("squeeze_grad", _restored, gradient_rule(_squeeze_rule, "x0 g0 x1", "x0", expanded=()))
+define("unsqueeze_grad", _restored, gradient_rule(_unsqueeze_rule, "x0 g0 x1", "x0"))

@@ -1,0 +1,267 @@
+"""Functions of one element: mathematics and activations, each with its derivative."""
+
+import math
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import numpy as np
+
+from distir.ops.patterns import (
+    Array,
+    RuleOf,
+    conjugate,
+    elementwise,
+    promoting,
+    real_dtype,
+    retyped,
+    special,
+)
+from distir.ops.registry import define
+
+Kernel = Callable[..., Any]
+
+_SAME = elementwise(1)
+_FLOAT = promoting(_SAME)
+_REAL = retyped(_SAME, lambda call: real_dtype(call.tensor(0).dtype))
+_ndtr = special("ndtr")
+
+
+def _define(
+    name: str,
+    kernel: Kernel,
+    slope: Kernel | None = None,
+    reads: str = "x",
+    rule: RuleOf = _FLOAT,
+    bounded: bool = False,
+    **parts: Any,
+) -> None:
+    """An op and its gradient op, whose operands are those in `reads` (x, the result y) and then dy.
+
+    `slope` is the derivative as a function of the former. A pending sum passes only one that is
+    `bounded`, since an infinite one would turn parts of opposite sign into NaN.
+    """
+    define(name, kernel, rule, **parts)
+    if slope is None:
+        return
+
+    @wraps(slope)
+    def gradient(*operands: Array, **attrs: Any) -> Any:
+        return operands[-1] * conjugate(slope(*operands[:-1], **attrs))
+
+    define(f"{name}_grad", gradient, elementwise(linear=[{len(reads)}] if bounded else []), **parts)
+
+
+def _activation(name: str, kernel: Kernel, slope: Kernel, reads: str = "x", **parts: Any) -> None:
+    _define(name, kernel, slope, reads, _SAME, bounded=True, **parts)
+
+
+def _step(name: str, kernel: Kernel) -> None:
+    """A function that rounds, and so leaves integers alone."""
+
+    @wraps(kernel)
+    def rounded(x: Array, **attrs: Any) -> Any:
+        return kernel(x, **attrs) if x.dtype.kind in "fc" else x
+
+    _define(name, rounded, lambda: 0, "", _SAME)
+
+
+def _logit(x: Array, *, eps: float) -> Any:
+    inside = np.clip(x, eps, 1 - eps) if eps else x
+    return np.log(inside / (1 - inside))
+
+
+def _logit_slope(x: Array, *, eps: float) -> Any:
+    return np.where((x < eps) | (x > 1 - eps), 0 if eps else np.nan, 1 / (x * (1 - x)))
+
+
+def _power(x: Array, *, y: float) -> Any:
+    if x.dtype.kind not in "fc":
+        return integer_power(x, x.dtype.type(y) if y >= 0 else np.int64(y))
+    return x * x * x if y == 3 else x ** float(y)
+
+
+def integer_power(x: Array, y: Any) -> Any:
+    """NumPy refuses negative exponents; the quotient that they stand for is truncated."""
+    return np.where((y < 0) & (np.abs(x) != 1), 0, x ** np.abs(y)).astype(x.dtype)
+
+
+_define("abs", np.abs, np.sign, rule=_REAL, bounded=True)
+_define("acos", np.arccos, lambda x: -1 / np.sqrt(1 - x * x))
+_define("acosh", np.arccosh, lambda x: 1 / np.sqrt(x * x - 1))
+_define("angle", np.angle, rule=_REAL)
+_define("asin", np.arcsin, lambda x: 1 / np.sqrt(1 - x * x))
+_define("asinh", np.arcsinh, lambda x: 1 / np.sqrt(x * x + 1))
+_define("atan", np.arctan, lambda x: 1 / (1 + x * x))
+_define("atanh", np.arctanh, lambda x: 1 / (1 - x * x))
+_define("conj", conjugate, rule=elementwise(linear=[{0}]))
+_define("cos", np.cos, lambda x: -np.sin(x), bounded=True)
+_define("cosh", np.cosh, np.sinh)
+_define("digamma", special("digamma"), lambda x: special("polygamma")(1, x))
+_define("erf", special("erf"), lambda x: 2 / math.sqrt(math.pi) * np.exp(-x * x), bounded=True)
+_define("erfinv", special("erfinv"), lambda y: math.sqrt(math.pi) / 2 * np.exp(y * y), "y")
+_define("exp", np.exp, lambda y: y, "y")
+_define("expm1", np.expm1, lambda y: y + 1, "y")
+_define("i0", special("i0"), special("i1"))
+_define("i0e", special("i0e"))
+_define("i1", special("i1"))
+_define("i1e", special("i1e"))
+_define("imag", np.imag, rule=_REAL)
+_define("lgamma", special("gammaln"), special("digamma"))
+_define("log", np.log, lambda x: 1 / x)
+_define("log10", np.log10, lambda x: 1 / (x * math.log(10)))
+_define("log1p", np.log1p, lambda x: 1 / (1 + x))
+_define("log2", np.log2, lambda x: 1 / (x * math.log(2)))
+_define("logit", _logit, _logit_slope)
+_define("pow", _power, lambda x, *, y: y * _power(x, y=y - 1) if y else 0, rule=_SAME)
+_define("real", np.real, rule=_REAL)
+_define("reciprocal", lambda x: 1 / x, lambda y: -y * y, "y")
+_define("rsqrt", lambda x: 1 / np.sqrt(x), lambda y: -0.5 * y * y * y, "y")
+_define("sign", np.sign, rule=_SAME)
+_define("sin", np.sin, np.cos, bounded=True)
+_define("sinh", np.sinh, np.cosh)
+_define("sqrt", np.sqrt, lambda y: 0.5 / y, "y")
+_define("square", np.square, lambda x: 2 * x, rule=_SAME)
+_define("tan", np.tan, lambda x: 1 / np.cos(x) ** 2)
+_define("tanh", np.tanh, lambda y: 1 - y * y, "y", bounded=True)
+_define("bitwise_not", np.invert, rule=_SAME)
+for _name in ("isfinite", "isinf", "isnan", "logical_not"):
+    _define(_name, getattr(np, _name), rule=elementwise(dtype="bool"))
+_step("ceil", lambda x: np.ceil(x))
+_step("floor", lambda x: np.floor(x))
+_step("rint", lambda x: np.rint(x))
+_step("round", lambda x, *, decimals=0: np.round(x, decimals))
+_step("trunc", lambda x: np.trunc(x))
+
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def _gelu_tanh(x: Array) -> Any:
+    inner = x * x
+    inner *= _GELU_SCALE * _GELU_CUBIC
+    inner += _GELU_SCALE
+    inner *= x
+    return np.tanh(inner)
+
+
+def _gelu(x: Array, *, approximate: bool = False) -> Any:
+    if not approximate:
+        return x * _ndtr(x)
+    y = _gelu_tanh(x)
+    y += 1
+    y *= x
+    y *= 0.5
+    return y
+
+
+def _gelu_slope(x: Array, *, approximate: bool = False) -> Any:
+    if not approximate:
+        return _ndtr(x) + x * np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+    tanh = _gelu_tanh(x)
+    return 0.5 * (1 + tanh + x * (1 - tanh * tanh) * _GELU_SCALE * (1 + 3 * _GELU_CUBIC * x * x))
+
+
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _silu(x: Array) -> Any:
+    return x / (1 + np.exp(-x))
+
+
+def _silu_slope(x: Array, *_: Array) -> Any:
+    sigmoid = _sigmoid(x)
+    return sigmoid * (1 + x * (1 - sigmoid))
+
+
+def _softplus(x: Array, *, beta: float = 1.0, threshold: float = 20.0) -> Any:
+    return np.where(beta * x > threshold, x, np.log1p(np.exp(beta * x)) / beta)
+
+
+def _softplus_slope(x: Array, *, beta: float = 1.0, threshold: float = 20.0) -> Any:
+    return np.where(beta * x > threshold, 1, _sigmoid(beta * x))
+
+
+def _mish(x: Array, **attrs: float) -> Any:
+    return x * np.tanh(_softplus(x, threshold=attrs["lambda"]))
+
+
+def _mish_slope(x: Array, **attrs: float) -> Any:
+    softplus = _softplus(x, threshold=attrs["lambda"])
+    tanh = np.tanh(softplus)
+    return tanh - x * (1 - tanh * tanh) * np.expm1(-softplus)
+
+
+def _elu(x: Array, *, alpha: float) -> Any:
+    return np.where(x > 0, x, alpha * np.expm1(x))
+
+
+def _either(condition: Array, if_true: float, if_false: float, like: Array) -> Any:
+    """Choose between two numbers without passing through float64."""
+    return np.where(condition, like.dtype.type(if_true), like.dtype.type(if_false))
+
+
+_activation(
+    "celu",
+    lambda x, *, alpha: np.where(x > 0, x, alpha * np.expm1(x / alpha)),
+    lambda x, *, alpha: np.where(x > 0, 1, np.exp(x / alpha)),
+)
+_activation("elu", _elu, lambda x, y, *, alpha: np.where(x > 0, 1, y + alpha), "xy")
+_activation("gelu", _gelu, _gelu_slope)
+_activation(
+    "hardshrink",
+    lambda x, *, threshold: np.where(np.abs(x) < threshold, 0, x),
+    lambda x, *, threshold: np.abs(x) >= threshold,
+)
+_activation(
+    "hardsigmoid",
+    lambda x, *, slope, offset: np.clip(x * slope + offset, 0, 1),
+    lambda y, *, slope: _either((y > 0) & (y < 1), slope, 0, y),
+    "y",
+)
+_activation(
+    "hardswish",
+    lambda x: x * np.clip(x + 3, 0, 6) / 6,
+    lambda x: np.where(x >= 3, 1, np.where(x > -3, x / 3 + 0.5, 0)),
+)
+_activation(
+    "hardtanh",
+    lambda x, *, t_min, t_max: np.clip(x, t_min, t_max),
+    lambda x, *, t_min, t_max: (x > t_min) & (x < t_max),
+)
+_activation(
+    "leaky_relu",
+    lambda x, *, negative_slope: np.where(x > 0, x, x * negative_slope),
+    lambda x, *, negative_slope: _either(x >= 0, 1, negative_slope, x),
+)
+_activation("logsigmoid", lambda x: -np.logaddexp(0, -x), lambda x: _sigmoid(-x))
+_activation("mish", _mish, _mish_slope, extra_attrs=("lambda",))
+_activation("relu", lambda x: np.fmax(x, 0), lambda y: y > 0, "y")  # Paddle's takes NaN to 0
+_activation("relu6", lambda x: np.clip(x, 0, 6), lambda y: (y > 0) & (y < 6), "y")
+_activation(
+    "selu",
+    lambda x, *, scale, alpha: scale * _elu(x, alpha=alpha),
+    lambda y, *, scale, alpha: np.where(y > 0, scale, y + scale * alpha),
+    "y",
+)
+_activation("sigmoid", _sigmoid, lambda y: y * (1 - y), "y")
+_activation("silu", _silu, _silu_slope, "xy")
+_activation("softplus", _softplus, _softplus_slope)
+_activation(
+    "softshrink",
+    lambda x, *, threshold: x - np.clip(x, -threshold, threshold),
+    lambda x, *, threshold: np.abs(x) > threshold,
+)
+_activation("softsign", lambda x: x / (1 + np.abs(x)), lambda x: 1 / (1 + np.abs(x)) ** 2)
+_activation(
+    "stanh",
+    lambda x, *, scale_a, scale_b: scale_b * np.tanh(scale_a * x),
+    lambda x, *, scale_a, scale_b: scale_a * scale_b * (1 - np.tanh(scale_a * x) ** 2),
+)
+_activation("swish", _silu, _silu_slope)
+_activation("tanh_shrink", lambda x: x - np.tanh(x), lambda x: np.tanh(x) ** 2)
+_activation(
+    "thresholded_relu",
+    lambda x, *, threshold, value=0.0: np.where(x > threshold, x, value),
+    lambda x, *, threshold: x > threshold,
+)
