@@ -6,27 +6,23 @@ reads the same in MLIR syntax: `#pir.value<[4,-1]>`. xDSL's numbers and arrays a
 
 import json
 import re
-from collections.abc import Hashable
 from functools import lru_cache
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar
 
 from xdsl.dialects import builtin
 from xdsl.dialects.builtin import ArrayAttr, BoolAttr, DenseArrayBase, FloatAttr, IntegerAttr, StringAttr
-from xdsl.ir import Attribute, Data
+from xdsl.ir import Attribute
 from xdsl.irdl import irdl_attr_definition
-from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from distir.dialects.bodies import parse_body
+from distir.dialects.bodies import BodyAttr, unchecked
 from distir.dialects.spelling import CACHE_SIZE, spell
 from distir.dialects.spelling import OpDist as OpDist
 from distir.errors import FormatError
 from distir.graph.nodes import Rounded as Rounded
 from distir.graph.nodes import Word as Word
 from distir.layout import Layout, Mesh, Placement
-
-A = TypeVar("A", bound=Attribute)
 
 BOOL, STRING, ARRAY = "0.a_bool", "0.a_str", "0.a_array"
 _NUMBER_KINDS: dict[Attribute, str] = {
@@ -39,27 +35,15 @@ _NUMBER_KINDS: dict[Attribute, str] = {
 }
 
 
-def unchecked(cls: type[A], **fields: Any) -> A:
-    """An attribute from fields known to be valid, in a twentieth of the constructor's time."""
-    attr = object.__new__(cls)
-    attr.__dict__.update(fields)
-    return attr
-
-
-class PirAttr(Data[Any]):
+class PirAttr(BodyAttr):
     """A Python value, with its kind in Paddle's JSON where that is known."""
 
     holds: ClassVar[Any] = object
     kind: str | None = None
 
     @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> Any:
-        return parse_body(parser, lambda body: _read_body(cls.name, body))
-
-    @classmethod
-    def new(cls, params: Any) -> Self:
-        # xDSL's parser passes on what `parse_parameter` gave, which is already whole.
-        return params if isinstance(params, cls) else super().new(params)
+    def read_body(cls, body: str) -> Attribute:
+        return _read_body(cls.name, body)
 
     def print_parameter(self, printer: Printer) -> None:
         text = attribute_text(self)
@@ -142,17 +126,19 @@ def _read_body(name: str, body: str) -> Attribute:
 
 def _wrap(value: Any, kind: str | None, text: str = "") -> PirAttr:
     cls = next((cls for cls in DIST_ATTRS if isinstance(value, cls.holds)), ValueAttr)
-    # Paddle spells one layout in several ways, so the source's is kept.
-    if "mesh_shape" not in text or "dim_names" in text or "\n" in text or "//" in text:
+    if not _keeps_spelling(text):
         text = spell(value)
     return unchecked(cls, data=value, kind=kind, _distir_value=value, _distir_text=text)
 
 
+def _keeps_spelling(text: str) -> bool:
+    """Paddle spells one layout in several ways, so the source's is kept. Axis names are not Paddle's."""
+    return "process_ids" in text and not re.search(r'"|\n|//', text)
+
+
 def attribute_from_text(value: Any, text: str) -> Attribute:
     """The attribute for a value that was read from `text`, and prints as it."""
-    if isinstance(value, Layout | tuple | None) and "mesh_shape" in text and not _needs_array(value):
-        return _wrap(value, None, text)
-    return attribute_of(value)
+    return _wrap(value, None, text) if _keeps_spelling(text) else attribute_of(value)
 
 
 def value_of(attr: Attribute) -> Any:
@@ -168,6 +154,8 @@ def _unwrap(attr: Attribute) -> Any:
     match attr:
         case PirAttr() | StringAttr():
             return attr.data
+        case builtin.BytesAttr():  # xDSL reads a string that is not ASCII as bytes
+            return attr.data.decode(errors="replace")
         case IntegerAttr() if attr.type == builtin.i1:
             return bool(attr.value.data)
         case IntegerAttr() | FloatAttr():
@@ -196,7 +184,7 @@ def kind_of(attr: Attribute) -> str | None:
     match attr:
         case PirAttr():
             return attr.kind
-        case StringAttr():
+        case StringAttr() | builtin.BytesAttr():
             return STRING
         case ArrayAttr():
             return ARRAY
@@ -205,7 +193,7 @@ def kind_of(attr: Attribute) -> str | None:
     return None
 
 
-_INTERNED: dict[Hashable, Attribute] = {}
+_INTERNED: dict[object, Attribute] = {}
 
 
 def attribute_of(value: Any, like: Attribute | None = None, kind: str | None = None) -> Attribute:
@@ -247,11 +235,11 @@ def _builtin_like(value: Any, like: Attribute) -> Attribute | None:
     return None
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> object:
     """Tells apart what Python holds equal: 1, 1.0 and True; 0.0 and -0.0; meshes with other names."""
     cls = type(value)
     if cls is int:
-        return value  # type: ignore[no-any-return]
+        return value
     if cls is bool or cls is str or cls is Word:
         return cls, value
     if isinstance(value, tuple | list):

@@ -1,32 +1,53 @@
-"""The text between the angle brackets of distir's attributes and types in MLIR syntax."""
+"""The base of distir's attributes and types, which read their own MLIR syntax."""
 
 import re
-from collections.abc import Callable
-from typing import TypeVar
+from abc import abstractmethod
+from typing import Any, TypeVar
 
+from xdsl.ir import Attribute, Data
 from xdsl.parser import AttrParser
 
 from distir.errors import DistirError
 
-T = TypeVar("T")
+A = TypeVar("A", bound=Attribute)
 
 _BRACKET = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[<>]')
 
 
-def parse_body(parser: AttrParser, read: Callable[[str], T]) -> T:
-    """Hand the whole body to `read`, which can then remember it: xDSL's lexer takes 10 µs a token."""
-    text, start, depth = parser.lexer.input.content, parser.pos, 0
-    if not text.startswith("<", start):
-        parser.raise_error("expected '<'")
-    for bracket in _BRACKET.finditer(text, start):
-        depth += {"<": 1, ">": -1}.get(bracket[0], 0)
-        if depth == 0:
-            break
-    else:
-        parser.raise_error("this '<' is never closed")
-    try:
-        found = read(text[start + 1 : bracket.start()].strip())
-    except DistirError as error:
-        parser.raise_error(error.cause, start)
-    parser._resume_from(bracket.end())
-    return found
+def unchecked(cls: type[A], **fields: Any) -> A:
+    """An attribute from fields known to be valid, without the constructor's slow checks."""
+    attr = object.__new__(cls)
+    attr.__dict__.update(fields)
+    return attr
+
+
+class BodyAttr(Data[Any]):
+    """Takes the text between its angle brackets whole, so that it can be remembered: xDSL's lexer is slow."""
+
+    @classmethod
+    @abstractmethod
+    def read_body(cls, body: str) -> Attribute: ...
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Attribute:
+        text, start, depth = parser.lexer.input.content, parser.pos, 0
+        if not text.startswith("<", start):
+            parser.raise_error("expected '<'")
+        for bracket in _BRACKET.finditer(text, start):
+            depth += {"<": 1, ">": -1}.get(bracket[0], 0)
+            if depth == 0:
+                break
+        else:
+            parser.raise_error("this '<' is never closed")
+        try:
+            found = cls.read_body(text[start + 1 : bracket.start()].strip())
+        except DistirError as error:
+            parser.raise_error(error.cause, start)
+        parser._resume_from(bracket.end())
+        return found
+
+    def __post_init__(self) -> None:
+        if type(self.data) is type(self):  # xDSL's parser wraps what `parse_parameter` gave, which is whole
+            self.__dict__.update(self.data.__dict__)
+        else:
+            self.verify()

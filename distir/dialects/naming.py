@@ -112,4 +112,8 @@ def verify_op(op: Operation) -> None:
     try:
         op.verify_()
     except DiagnosticException as error:
-        raise FormatError(f"{pir_name(op)}: {' '.join(str(error).split()):.600}", locate(op)) from None
+        raise op_fault(op, error) from None
+
+
+def op_fault(op: Operation, error: Exception) -> FormatError:
+    return FormatError(f"{pir_name(op)}: {' '.join(str(error).split()):.600}", locate(op))

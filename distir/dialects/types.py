@@ -3,18 +3,16 @@
 import json
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any
 
 from xdsl.dialects import builtin
 from xdsl.dialects.builtin import DYNAMIC_INDEX, ArrayAttr, IntAttr, StringAttr, TensorType
-from xdsl.ir import Attribute, Data, ParametrizedAttribute, TypeAttribute
+from xdsl.ir import Attribute, ParametrizedAttribute, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
-from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from distir.dialects.attributes import unchecked
-from distir.dialects.bodies import parse_body
+from distir.dialects.bodies import BodyAttr, unchecked
 from distir.dialects.spelling import CACHE_SIZE, spell
 from distir.errors import FormatError, LayoutError
 from distir.layout import DYNAMIC, Layout, Mesh, Shape, Tensor
@@ -76,19 +74,14 @@ _NO_ENCODING = builtin.NoneAttr()
 
 
 @irdl_attr_definition
-class DistTensorType(Data[tuple[Tensor, Layout]], TypeAttribute):
+class DistTensorType(BodyAttr, TypeAttribute):
     """A tensor's global shape and its layout: `!pd_dist.tensor<8x?xf32, mesh[dp=2, tp=4], [S[0], R]>`."""
 
     name = "pd_dist.tensor"
 
     @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> Any:
-        return parse_body(parser, _read_body)
-
-    @classmethod
-    def new(cls, params: Any) -> Self:
-        # xDSL's parser passes on what `parse_parameter` gave, which is already whole.
-        return params if isinstance(params, cls) else super().new(params)
+    def read_body(cls, body: str) -> Attribute:
+        return _read_body(body)
 
     def print_parameter(self, printer: Printer) -> None:
         tensor, layout = self.data
@@ -166,7 +159,7 @@ def describe(type: Attribute) -> tuple[Tensor, Layout | None] | None:
 
 def _describe(type: Attribute) -> tuple[Tensor, Layout | None] | None:
     if isinstance(type, DistTensorType):
-        return type.data
+        return type.data  # type: ignore[no-any-return]
     if not isinstance(type, TensorType) or type.encoding != _NO_ENCODING:
         return None
     dtype = _DTYPES_OF_ELEMENTS.get(type.element_type)

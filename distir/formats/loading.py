@@ -18,14 +18,14 @@ STDIN = "<stdin>"
 def load(path: str | os.PathLike[str]) -> ModuleOp:
     """Read MLIR text (`.mlir`), Paddle's JSON (`.json`) or pir text (any other name; `-` is stdin)."""
     name = os.fspath(path)
-    return _parser(format_of(name))(read_source(name), STDIN if name == "-" else name)
+    return parser_for(format_of(name))(read_source(name), STDIN if name == "-" else name)
 
 
 def format_of(name: str) -> str:
     return {".mlir": "mlir", ".json": "json"}.get(Path(name).suffix.lower(), "pir")
 
 
-def _parser(format: str) -> Callable[[str, str], ModuleOp]:
+def parser_for(format: str) -> Callable[[str, str], ModuleOp]:
     if format == "mlir":
         from distir.formats.mlir import parse_mlir
 

@@ -35,7 +35,8 @@ def _brackets(depth: int) -> str:
 
 # The commas of a bare layout do not end an attribute.
 _ENTRY = re.compile(
-    rf'((?:[^,"\[\]{{}}]++|{_brackets(3)}|\[?(?:{_STRING})(?:,(?=")|\])?|,(?= p|process_ids:|dims_mappings:))++)(?:,(?!\Z)|\Z)'
+    rf'((?:[^,"\[\]{{}}]++|{_brackets(3)}|\[?(?:{_STRING})(?:,(?=")|\])?'
+    r"|,(?= p|process_ids:|dims_mappings:))++)(?:,(?!\Z)|\Z)"
 )
 _SIMPLE = re.compile(rf'"([^"\\]*+)"|({_NUMBER})|\[(-?\d[-+.,\de]*+)\]')
 _KEY = re.compile(r"[\w.@]+")

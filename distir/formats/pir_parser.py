@@ -23,18 +23,19 @@ _UNTYPED = NoneType()
 _OP_LINE = re.compile(r'[ \t]*+(?:\([^()\n]*+\)\s*+=\s*+"|\^kw:)')
 _OPENING = re.compile(r"[ \t]*+\{\s*+(?://.*)?|(?![ \t]*+//).*\{\s*+")
 _EMPTY = re.compile(r"^[ \t]*+\{(?:\s++|//.*+)*+\}", re.MULTILINE)
+_MLIR = re.compile(r'\s*+(?:%\w++(?::\d++)? = |%\w++, %|func\.func |"[\w.]++"\()')
 _DEVELOPMENT_BUILD = re.compile(
     r"(?:builtin|pd_op)\.tensor<|[:\[,]\((?:Int32|Int64|Float|Double|String|pd_op\.\w+)\)"
 )
 
 
-def parse(text: str, filename: str = "<string>", first_line: int = 1) -> ModuleOp:
+def parse(text: str, filename: str = "<string>") -> ModuleOp:
     """Read pir text. Lines above and below the program, such as a log's, are passed over."""
     if len(text) > MAX_FILE_BYTES or text.count(') = "') > MAX_OPS:
         raise FormatError(f"{filename}: a program has at most {MAX_OPS} ops and {MAX_FILE_BYTES} bytes")
     text = text.removeprefix("\ufeff")
     with paused_gc():
-        return _Parser(text.replace("\r\n", "\n") if "\r" in text else text, filename, first_line).module()
+        return _Parser(text.replace("\r\n", "\n") if "\r" in text else text, filename).module()
 
 
 @dataclass
@@ -53,8 +54,8 @@ class _Scope:
 
 
 class _Parser:
-    def __init__(self, text: str, filename: str, first_line: int) -> None:
-        self.text, self.filename, self.first_line = text, filename, first_line
+    def __init__(self, text: str, filename: str) -> None:
+        self.text, self.filename = text, filename
         self.lines = text.split("\n")
         self.scopes: list[_Scope] = []
         self.values: dict[str, SSAValue] = {}
@@ -73,8 +74,7 @@ class _Parser:
         end = self.read_statements(opening + 1)
         for index in range(end, len(self.lines)):
             if _OP_LINE.match(self.lines[index]):
-                closed = end - 1 + self.first_line
-                raise FormatError(f"an op follows the program's last '}}' on line {closed}", self.at(index))
+                raise FormatError(f"an op follows the program's last '}}' on line {end}", self.at(index))
         null = [] if self.null is None else [self.null.owner]
         module = ModuleOp(Region(fill_block(top.block, [*null, *top.ops])))  # type: ignore[list-item]
         self.settle_types()
@@ -84,7 +84,7 @@ class _Parser:
 
     def at(self, index: int) -> Location:
         line = self.lines[index]
-        return Location(self.filename, index + self.first_line, len(line) - len(line.lstrip()) + 1, line)
+        return Location(self.filename, index + 1, len(line) - len(line.lstrip()) + 1, line)
 
     def find_opening(self) -> int | None:
         """The line of the program's '{': the last above the first op. None for an empty program."""
@@ -95,13 +95,14 @@ class _Parser:
             if _OPENING.fullmatch(self.lines[index]):
                 return index
         if first is None:
-            raise FormatError("found no pir program: it starts with a line '{'", self.at(0))
+            start = next((index for index, line in enumerate(self.lines) if line.strip()), 0)
+            raise FormatError("found no pir program: it starts with a line '{'", self.at(start))
         raise FormatError("expected a line '{' above the first op", self.at(first))
 
     def read_statements(self, start: int) -> int:
         """Read up to the program's last brace. Returns the index of the line after it."""
         tails: dict[str, Tail | None] = {}
-        lines, filename, first_line, new = self.lines, self.filename, self.first_line, tuple.__new__
+        lines, filename, new = self.lines, self.filename, tuple.__new__
         following = resume = sum(map(len, lines[:start])) + start
         for index in range(start, len(lines)):
             line, offset = lines[index], following
@@ -118,7 +119,7 @@ class _Parser:
                         name,
                         operands.split(", ") if operands else [],
                         tail,
-                        new(Location, (filename, index + first_line, head.start(1), line)),
+                        new(Location, (filename, index + 1, head.start(1), line)),
                     )
                     if op.name in DEFINED:
                         # A terminator's verifier also looks at where it stands.
@@ -161,6 +162,8 @@ class _Parser:
         location = self.at(index + before.count("\n"))._replace(column=len(before) - before.rfind("\n"))
         if _DEVELOPMENT_BUILD.search(text):
             cause = "this is the syntax of Paddle's 2024 development builds: print the program with Paddle 3"
+        elif _MLIR.match(text):
+            cause = "this looks like MLIR, not pir: name the file *.mlir, or pass -f mlir to distir-opt"
         elif not self.text[end:].strip() and cause.startswith(("expected", "this string")):
             cause = f"the file is cut short: {cause}"
         return FormatError(cause, location)

@@ -17,7 +17,8 @@ _WORDS = {"true": True, "false": False, NULL: None}
 _SHORT_EXPONENT = re.compile(r"[-+]?\d(\.\d{0,5})?[eE]\+?\d+")
 _SHAPED = re.compile(r"((?:(?:-?\d{1,18}|\?)x)*+)(\w+)")
 _PLACEMENT = re.compile(
-    r"Replicate\(\)|Shard\((?:dim=)?(-?\d{1,9})(?:, ?shard_order=(\d{1,9}))?\)|Partial\((?:reduce_type=)?(\w*)\)"
+    r"Replicate\(\)|Shard\((?:dim=)?(-?\d{1,9})(?:, ?shard_order=(\d{1,9}))?\)"
+    r"|Partial\((?:reduce_type=)?(\w*)\)"
 )
 _PARTIAL = re.compile(r",\s*partial\((\d{1,9}), ?(\w+)\)")
 

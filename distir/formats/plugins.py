@@ -1,0 +1,33 @@
+"""pir text and Paddle's JSON as xDSL front ends and targets."""
+
+from dataclasses import dataclass
+from typing import IO
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.utils.frontend import Frontend
+from xdsl.utils.target import Target
+
+from distir.formats.loading import parser_for, read_text
+from distir.formats.pir import to_pir
+
+
+@dataclass(frozen=True)
+class PirFrontend(Frontend):
+    name = "pir"
+
+    def parse(self, ctx: Context, input: IO[bytes], input_name: str = "input") -> ModuleOp:
+        return parser_for(self.name)(read_text(input, input_name), input_name)
+
+
+@dataclass(frozen=True)
+class JsonFrontend(PirFrontend):
+    name = "json"
+
+
+@dataclass(frozen=True)
+class PirTarget(Target):
+    name = "pir"
+
+    def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
+        output.write(to_pir(module))
