@@ -124,6 +124,7 @@ def _safetensors(path: Path) -> dict[str, Stored]:
     from safetensors import SafetensorError, safe_open
 
     import_module("ml_dtypes")  # teaches NumPy the names of the narrow floats
+    offset = path.stat().st_size
     try:
         with safe_open(path, "numpy") as file:
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
@@ -132,7 +133,7 @@ def _safetensors(path: Path) -> dict[str, Stored]:
         raise FormatError(f"{path}: not a valid .safetensors file: {error}") from None
     # The library copies what it reads. But it has checked that the tensors tile the end of the file,
     # in this order, so they can be mapped.
-    found, offset = {}, path.stat().st_size
+    found = {}
     for name, (shape, code) in reversed(types.items()):
         if code not in _SAFETENSORS_DTYPES:
             raise FormatError(f"{path}: {name!r} has the element type {code}, which distir does not read")

@@ -90,7 +90,8 @@ def read_manifest(path: Path) -> Contents:
     if (version := document.get("version")) != VERSION:
         raise FormatError(
             f"{path}: the manifest has format version {version!r:.40}, "
-            f"but this distir reads version {VERSION}; upgrade distir, or partition the model again into a new folder"
+            f"but this distir reads version {VERSION}; "
+            "upgrade distir, or partition the model again into a new folder"
         )
     try:
         return _contents(document)

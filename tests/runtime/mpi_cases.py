@@ -1,0 +1,89 @@
+"""Runs under `mpiexec -n 4`: `mpi_cases.py NAME` calls the function of that name in every process."""
+
+import os
+import signal
+import sys
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from resharding import compile_reshard
+from runtime.programs import by_hand, comm, mlp, mlp_inputs, mlp_output, nested_flow, numbers, planned
+from threadpoolctl import threadpool_info
+
+import distir
+from distir import Mesh, Tensor, parse_layout
+from distir.errors import RunError
+from distir.graph.nodes import Block, Node
+from distir.runtime.elements import dtype_named
+
+PROCESS = MPI.COMM_WORLD.rank
+LINE, GRID = Mesh([2, 0, 3, 1]), Mesh([[3, 1], [0, 2]])
+RESHARDS = [
+    *((LINE, old, LINE, new) for old in ("S[0]", "P", "P(max)", "P(avg)") for new in ("R", "S[0]", "S[1]")),
+    (GRID, "S[0], S[1]", GRID, "S[1], S[0]"),
+    (GRID, "P, R", GRID, "R, S[0]"),
+    (GRID, "P, S[1]", GRID, "P, R"),
+    (Mesh([4, 6]), "S[0]", Mesh([9, 7]), "S[0]"),
+    (Mesh([0]), "R", LINE, "R"),
+    (Mesh([0, 1, 2]), "S[1]", Mesh([3, 2]), "S[0]"),
+]
+
+
+def same_as_simulated(program, inputs):
+    want, got = distir.run(program, inputs), distir.run(program, inputs, backend="mpi", everywhere=True)
+    assert got.keys() == want.keys()
+    for name in want:
+        assert got[name].dtype == want[name].dtype
+        np.testing.assert_allclose(got[name].astype(complex), want[name].astype(complex), atol=1e-5)
+
+
+def right_results():
+    for at, (old_mesh, old, new_mesh, new) in enumerate(RESHARDS):
+        source, target = parse_layout(old, old_mesh, 2), parse_layout(new, new_mesh, 2)
+        for shape, dtype in ((5, 3), "float32"), ((-1, 3), ("bfloat16", "int64", "float16")[at % 3]):
+            x = numbers(5, 3, dtype="int64").astype(dtype_named(dtype))
+            same_as_simulated(compile_reshard(Tensor(shape, dtype), source, target), {"x": x})
+    for reduction, x in [
+        ("max", np.float32([np.nan, 1, 2, np.nan, 3, 4, 5, 6])),
+        ("min", numbers(8, dtype="int8")),
+        ("prod", numbers(8).astype(np.complex64) + 1j),
+        ("any", np.arange(8) == 5),
+        ("all", np.arange(8) != 5),
+    ]:
+        ranks = dict.fromkeys(range(4), (comm("all_reduce", group=LINE.ids, reduce=reduction),))
+        same_as_simulated(by_hand(ranks, dtype=x.dtype.name), {"x": x})
+    flow = planned(nested_flow(), GRID.grid, {"x": "S[0], R", "w": "R, S[0]"})
+    same_as_simulated(flow, {"x": numbers(5, 4), "w": numbers(4, 4)})
+    reusable_session()
+
+
+def reusable_session():
+    plan, before = planned(mlp(-1), GRID.grid, {"x": "S[0], R", "w1": "R, S[1]"}), threadpool_info()
+    with distir.Session(plan, mlp_inputs(), backend="mpi") as session:
+        assert all(pool["num_threads"] <= max(1, os.cpu_count() // 4) for pool in threadpool_info())
+        for batch in 1, 6:
+            inputs = mlp_inputs(batch)
+            outputs = session({"x": inputs["x"]})
+            assert list(outputs) == ([] if PROCESS else ["y"])
+            for y in outputs.values():
+                np.testing.assert_allclose(y, mlp_output(**inputs), atol=1e-5)
+            with pytest.raises(RunError, match=r"has shape \[1, 2\]"):  # in every process
+                session({"x": numbers(1, 2 if PROCESS == 2 else 4)})
+    assert threadpool_info() == before
+    stuck = by_hand({0: [comm("send", gives=False, peer=3)], 1: [], 2: [], 3: []})
+    with pytest.raises(RunError, match="deadlock"):
+        distir.Session(stuck, backend="mpi")
+
+
+def killed_rank():
+    program = by_hand(dict.fromkeys(range(4), (comm("all_reduce", group=(0, 1, 2, 3), reduce="sum"),)))
+    nodes = program.graph(PROCESS).nodes
+    if PROCESS == 2:
+        nodes.insert(1, Node("test.die", [], [], {"kernel": lambda: os.kill(os.getpid(), signal.SIGKILL)}))
+    distir.run(program._replace(graph=lambda _: Block(nodes)), {"x": numbers(8)}, backend="mpi")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
+    print("done")
