@@ -11,6 +11,7 @@ from distir.layout import DYNAMIC, Shape, Tensor
 from distir.ops.formulas import Axes, Term, Traced, along, apply, count, define_formula, together
 from distir.ops.patterns import (
     Array,
+    RuleOf,
     channel_of,
     dims_of,
     factors_in,
@@ -112,8 +113,9 @@ def _trailing_dims(call: Call, begin: int, *weights: int) -> tuple[Dims, Dims, D
     return dims, dims[:begin], columns, [columns if fit else None for fit in fits]
 
 
-def _trailing_grad_rule(forward: Any, operands: str, results: str) -> Any:
-    """The gradient of a flattened weight is whole along the columns, not a pending sum."""
+def _norm_grad_rule(forward: RuleOf, operands: str, results: str) -> RuleOf:
+    """Along a normalised dimension no result is left pending: a weight's gradient either has that dimension,
+    or is flattened and whole, or is a sum that the gradient of x needed complete."""
     derived = gradient_rule(forward, operands, results)
     return lambda call: replace(rule := derived(call), reductions=dict.fromkeys(rule.expanded))
 
@@ -149,12 +151,13 @@ def _rms(x: Term, scale: Term, begin: int, epsilon: float) -> tuple[Term, Term]:
     return _affine(x * inverse, _unflattened(scale, x, axes)), inverse.squeeze(axes)
 
 
-def _rms_grad(x: Term, scale: Term, inverse: Term, grad: Term) -> tuple[Term, Term]:
-    rows, axes = _trailing(x, inverse.ndim)
-    inverse = np.expand_dims(inverse, axes)
-    standard, scaled = x * inverse, _affine(grad, _unflattened(scale, x, axes))
-    slope = (scaled * standard).sum(axes, keepdims=True) / count(x, axes)
-    return (scaled - standard * slope) * inverse, _weight_grad(scale, grad * standard, rows)
+def _rms_grad(x: Term, scale: Term, grad: Term, begin: int, epsilon: float) -> tuple[Term, Term]:
+    rows, axes = _trailing(x, begin)
+    n, scaled = count(x, axes), _affine(grad, _unflattened(scale, x, axes))
+    squares, slope = together(np.square(x).sum(axes, keepdims=True), (scaled * x).sum(axes, keepdims=True))
+    inverse = _inverse_deviation(squares / n, epsilon)
+    standard = x * inverse
+    return (scaled - standard * (slope * inverse / n)) * inverse, _weight_grad(scale, grad * standard, rows)
 
 
 def _rms_norm(
@@ -164,16 +167,15 @@ def _rms_norm(
 
 
 def _rms_norm_grad(
-    x: Term, scale: Term, inverse: Term, grad: Term, *, normalized_shape: Shape = ()
+    x: Term, scale: Term, inverse: Term, grad: Term, *, normalized_shape: Shape = (), epsilon: float = 1e-5
 ) -> tuple[Term, Term]:
-    return _rms_grad(x, scale, inverse, grad)
+    return _rms_grad(x, scale, grad, -max(len(normalized_shape), 1), epsilon)
 
 
 def _rms_norm_rule(call: Call) -> Rule:
-    dims, rows, columns, weights = _trailing_dims(
-        call, -max(len(call.attrs.get("normalized_shape", ())), 1), 1
-    )
-    return _statistics_rule(call.tensor(0), [dims, *weights], [dims, rows], columns)
+    """The inverse deviation is saved with its rows flattened, so as with instance norm it is a by-product."""
+    dims, _, columns, weights = _trailing_dims(call, -max(len(call.attrs.get("normalized_shape", ())), 1), 1)
+    return _statistics_rule(call.tensor(0), [dims, *weights], [dims, None], columns)
 
 
 def _with_residual(x: Term, bias: Term, residual: Term, axes: Axes) -> Term:
@@ -198,20 +200,12 @@ def _fused_rms_norm(
 
 
 def _fused_rms_norm_grad(
-    x: Term,
-    bias: Term,
-    residual: Term,
-    scale: Term,
-    shift: Term,
-    inverse: Term,
-    grad: Term,
-    *,
-    begin_norm_axis: int,
-) -> tuple[Term, ...]:
+    x: Term, bias: Term, residual: Term, scale: Term, shift: Term, inverse: Term, grad: Term,
+    *, epsilon: float, begin_norm_axis: int,
+) -> tuple[Term, ...]:  # fmt: skip
     rows, axes = _trailing(x, begin_norm_axis)
-    return *_rms_grad(_with_residual(x, bias, residual, axes), scale, inverse, grad), _weight_grad(
-        shift, grad, rows
-    )
+    x = _with_residual(x, bias, residual, axes)
+    return *_rms_grad(x, scale, grad, begin_norm_axis, epsilon), _weight_grad(shift, grad, rows)
 
 
 def _fused_rms_norm_rule(call: Call) -> Rule:
@@ -286,12 +280,6 @@ def _batch_norm_rule(call: Call) -> Rule:
         x, [dims, *[vector] * 4], [dims, *[vector] * 4, None], reduced_dims(dims, {channel}, False)
     )
     return replace(rule, expanded=()) if _frozen(call.attrs) else rule
-
-
-def _batch_norm_grad_rule(call: Call) -> Rule:
-    """In training the gradient of x needs the two other results complete, so they are not left pending."""
-    rule = gradient_rule(_batch_norm_rule, "x0 x3 x4 y1 y2 y3 y4 y5 g0", "x0 x3 x4")(call)
-    return replace(rule, reductions=dict.fromkeys(rule.expanded))
 
 
 def _in_groups(x: Term, channel: int, groups: int) -> tuple[Term, Axes]:
@@ -380,18 +368,16 @@ define_formula("layer_norm", _layer_norm, _layer_norm_rule)
 define_formula(
     "layer_norm_grad",
     _layer_norm_grad,
-    _trailing_grad_rule(_layer_norm_rule, "x0 x1 x2 y1 y2 g0", "x0 x1 x2"),
+    _norm_grad_rule(_layer_norm_rule, "x0 x1 x2 y1 y2 g0", "x0 x1 x2"),
 )
 for _name in ("rms_norm", "fused_rms_norm_ext"):
     define_formula(_name, _rms_norm, _rms_norm_rule)
-    define_formula(
-        f"{_name}_grad", _rms_norm_grad, _trailing_grad_rule(_rms_norm_rule, "x0 x1 y1 g0", "x0 x1")
-    )
+    define_formula(f"{_name}_grad", _rms_norm_grad, _norm_grad_rule(_rms_norm_rule, "x0 x1 y1 g0", "x0 x1"))
 define_formula("fused_rms_norm_quant", _fused_rms_norm, _fused_rms_norm_rule)
 define_formula(
     "fused_rms_norm_quant_grad",
     _fused_rms_norm_grad,
-    _trailing_grad_rule(_fused_rms_norm_rule, "x0 x1 x2 x3 x4 y2 g0", "x0 x3 x4"),
+    _norm_grad_rule(_fused_rms_norm_rule, "x0 x1 x2 x3 x4 y2 g0", "x0 x3 x4"),
 )
 define_formula("batch_norm", _batch_norm, _batch_norm_rule)
 define_formula(
@@ -400,7 +386,11 @@ define_formula(
     _batch_norm_rule,
     overwrites=lambda attrs: {} if _frozen(attrs) else {1: 1, 2: 2},
 )
-define_formula("batch_norm_grad", _batch_norm_grad, _batch_norm_grad_rule)
+define_formula(
+    "batch_norm_grad",
+    _batch_norm_grad,
+    _norm_grad_rule(_batch_norm_rule, "x0 x3 x4 y1 y2 y3 y4 y5 g0", "x0 x3 x4"),
+)
 define_formula("group_norm", _group_norm, _group_norm_rule, localize=_local_groups)
 define_formula(
     "group_norm_grad",
