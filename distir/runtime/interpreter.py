@@ -84,6 +84,8 @@ class Routine:
         self.kept: set[Value] = set()
         """The results that something uses."""
         self._constants: Env = {}
+        self._read: set[Value] = set()
+        """What ops other than gradients use. A gradient may be given a by-product, which it ignores."""
         self._has_views = any(node.name == views.TO_LOCAL for node in block.walk())
         inputs, outputs = list(map(port, self._inputs)), list(map(port, self._outputs))
         nodes = [node for node in block.nodes if node.name not in INPUT_NAMES]
@@ -111,6 +113,7 @@ class Routine:
         """`local` says that the block runs on one rank's view inside a global module."""
         own = {*block.args, *(value for node in block.nodes for value in leaves(node.results))}
         live, steps = set(block.yields), []
+        self._read.update(live)
         for node in reversed(block.nodes):
             results = leaves(node.results)
             kept = live.intersection(results)
@@ -121,6 +124,8 @@ class Routine:
                 continue
             dead = [value for value in dict.fromkeys(uses(node)) if value in own and value not in live]
             live.update(dead)
+            if not node.name.endswith("_grad"):
+                self._read.update(uses(node))
             self.kept |= kept
             step = self._step(node, kept, local)
             steps.append((node, self._watched(step, kept) if self._watch else step, dead))
@@ -151,9 +156,10 @@ class Routine:
             return collective_step(node, kept, self.rank)
         if node.name in views.GLOBAL_MEANINGS or node.name in OUTPUT_NAMES:
             return views.view_step(node, kept)
-        step = (
-            self._control(node, kept, local) if node.name in _CONTROL else kernel_step(node, kept, not local)
-        )
+        if node.name in _CONTROL:
+            step = self._control(node, kept, local)
+        else:
+            step = kernel_step(node, kept, not local, optional=kept - self._read)
         if local or not self._has_views or views.holds_dist_ops(node):
             return step
         return views.once_per_rank(node, kept, step, self._step(node, kept, local=True), self._constants)

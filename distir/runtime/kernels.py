@@ -22,13 +22,15 @@ Step = Callable[[Env], Generator[Any, Any, None] | None]
 """Runs one node. A step that may have to wait for other ranks returns a generator of requests."""
 
 
-def kernel_step(node: Node, used: Container[Value], check_shapes: bool = True) -> Step:
-    """Only the results in `used` are kept."""
+def kernel_step(
+    node: Node, used: Container[Value], check_shapes: bool = True, optional: Container[Value] = ()
+) -> Step:
+    """Only the results in `used` are kept. Those in `optional` may be by-products, and are then blank."""
     fused = callable(node.attrs.get("kernel"))
     call = _caller(node.attrs["kernel"], node.operands, False) if fused else _registered(node)
     only = node.results[0] if len(node.results) == 1 else None
     if not isinstance(only, Value) or only.opaque is not None or only not in used or fused:
-        return lambda env: _store(env, node, call(env), used, check_shapes)
+        return lambda env: _store(env, node, call(env), used, check_shapes, optional)
     dtype, shape = dtype_named(only.dtype), only.shape
 
     def step(env: Env) -> None:
@@ -73,7 +75,14 @@ def _fetch(env: Env, slot: Slot, widen: bool) -> Any:
     return None if slot is None else [_fetch(env, value, widen) for value in slot]
 
 
-def _store(env: Env, node: Node, returned: Any, used: Container[Value], check_shapes: bool) -> None:
+def _store(
+    env: Env,
+    node: Node,
+    returned: Any,
+    used: Container[Value],
+    check_shapes: bool,
+    optional: Container[Value] = (),
+) -> None:
     results = returned if isinstance(returned, tuple) else (returned,)
     for index, slot in enumerate(node.results):
         values, result = leaves([slot]), results[index] if index < len(results) else None
@@ -83,6 +92,8 @@ def _store(env: Env, node: Node, returned: Any, used: Container[Value], check_sh
         for value, array in zip(values, arrays):
             if value not in used:
                 continue
+            if array is None and value in optional:
+                array = np.zeros([max(n, 0) for n in value.shape], dtype_named(value.dtype))
             if array is None:
                 raise RunError(f"result {index} of {node.name} is used, but distir does not compute it")
             if value.opaque is None:
