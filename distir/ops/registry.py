@@ -31,6 +31,8 @@ class OpDef:
     """The elements of the result, where they are few and known at compile time."""
     extra_attrs: tuple[str, ...] = ()
     """Attributes that the kernel and the expansion take as `**attrs`, such as one named `lambda`."""
+    echoes: Mapping[int, int] | None = None
+    """Results that only repeat an operand, whose users read that operand instead."""
     dtypes: Callable[[Call], Sequence[str]] | None = None
     """The true result dtypes of an op for which Paddle declares others."""
 
@@ -57,8 +59,8 @@ def _keywords(function: Callable[..., Any] | None) -> frozenset[str]:
 _OPS: dict[str, OpDef] = {}
 _FAMILIES: tuple[str, ...] = (
     "constants", "unary", "elementwise", "reductions", "scans", "linalg",
-    "reshapes", "movement", "sections", "tensor_arrays",
-    "softmax", "norms", "losses", "indexing", "sorting", "convolution", "pooling", "optimizers", "sampling",
+    "reshapes", "movement", "diagonals", "sections", "tensor_arrays",
+    "softmax", "norms", "channel_norms", "losses", "indexing", "sorting", "convolution", "pooling", "optimizers", "sampling",
     "attention", "fused",
     "shards",
 )  # fmt: skip

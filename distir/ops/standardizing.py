@@ -1,0 +1,92 @@
+"""What the norms share. Split along a normalised dimension, a norm takes one sum across ranks."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from distir.layout import Tensor
+from distir.ops.formulas import Axes, Term, Traced, apply, count, together
+from distir.ops.patterns import (
+    Array,
+    RuleOf,
+    dims_of,
+    factors_in,
+    gradient_rule,
+    reduced_dims,
+    working_dtype,
+)
+from distir.ops.registry import define
+from distir.ops.rule import Call, Dims, Entry, Rule
+
+
+def _power_sums(x: Array, *, axes: Axes) -> Array:
+    """The sums of x and of its square, in float64. Centring first keeps the large arrays narrow."""
+    n = math.prod(x.shape[dim] for dim in axes)
+    centre = x.sum(axes, keepdims=True) / max(n, 1)
+    offsets = x - centre
+    rest, squares = offsets.sum(axes, keepdims=True), np.square(offsets).sum(axes, keepdims=True)
+    wide = centre.astype(np.float64)
+    return np.stack([n * wide + rest, squares + wide * (2 * rest + n * wide)])
+
+
+def _power_sums_rule(call: Call) -> Rule:
+    dims = dims_of(call.tensor(0).shape)
+    return Rule([dims], [(2, *reduced_dims(dims, call.attrs["axes"], keepdim=True))], dtypes=["float64"])
+
+
+def standardize(x: Term, axes: Axes, epsilon: float) -> tuple[Term, Term, Term]:
+    """`x` with zero mean and unit variance along `axes`; its mean; its variance."""
+    n = count(x, axes)
+    if isinstance(x, Traced) and x.dtype == np.float32:
+        # Float64 has the digits to spare for E[x²] - E[x]², which takes one collective and not two.
+        sums = apply("prim.power_sums", x, axes=axes)
+        first, second = (apply("prim.row", sums, index=index) / n for index in (0, 1))
+        mean, variance = first.astype(x.dtype), np.maximum(second - first * first, 0).astype(x.dtype)
+        centred = x - mean
+    else:
+        mean = x.sum(axes, keepdims=True) / n
+        centred = x - mean
+        variance = np.square(centred).sum(axes, keepdims=True) / n
+    centred *= inverse_deviation(variance, epsilon)
+    return centred, mean, variance
+
+
+def inverse_deviation(variance: Term, epsilon: float) -> Term:
+    return 1 / np.sqrt(variance + epsilon)
+
+
+def standardize_grad(standard: Term, grad: Term, axes: Axes) -> tuple[Term, Term, Term]:
+    """The gradient but for the factor 1 / deviation, and the sums of `grad * standard` and of `grad`."""
+    n = count(standard, axes)
+    slope, shift = together((grad * standard).sum(axes, keepdims=True), grad.sum(axes, keepdims=True))
+    return grad - shift / n - standard * (slope / n), slope, shift
+
+
+def affine(x: Term, scale: Term, bias: Term = None) -> Term:
+    x = x if scale is None else x * scale
+    return x if bias is None else x + bias
+
+
+def statistics_rule(x: Tensor, operands: list[Entry], results: list[Entry], reduced: Dims) -> Rule:
+    """The rule of a norm whose first result is like `x` and whose others are statistics over `reduced`."""
+    factors = factors_in(reduced)
+    dtypes = [x.dtype] + [working_dtype(x.dtype)] * (len(results) - 1)
+    return Rule(operands, results, reductions=dict.fromkeys(factors), expanded=factors, dtypes=dtypes)
+
+
+def weight_grad(weight: Term, terms: Term, rows: Axes) -> Term:
+    if weight is None:
+        return None
+    total = terms.sum(rows)
+    return total if total.ndim == weight.ndim else total.reshape(weight.shape)
+
+
+def norm_grad_rule(forward: RuleOf, operands: str, results: str) -> RuleOf:
+    """Along a normalised dimension no result is left pending: a weight's gradient either has that dimension,
+    or is flattened and whole, or is a sum that the gradient of x needed complete."""
+    derived = gradient_rule(forward, operands, results)
+    return lambda call: replace(rule := derived(call), reductions=dict.fromkeys(rule.expanded))
+
+
+define("prim.power_sums", _power_sums, _power_sums_rule)
