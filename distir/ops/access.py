@@ -41,7 +41,7 @@ class Access(NamedTuple):
 
     tensor: Tensor
     dims: Dims
-    index: Entry
+    index_dims: Entry
     picked: Dims
     indexed: list[str]
 
@@ -83,7 +83,7 @@ class Access(NamedTuple):
     def reading(self, at: int = 0) -> Rule:
         """The rule of a read whose first two operands are the tensor, at `at`, and the index."""
         return Rule(
-            [self.index, self.dims] if at else [self.dims, self.index],
+            [self.index_dims, self.dims] if at else [self.dims, self.index_dims],
             [self.picked],
             reductions=self.merged,
             linear=moving(self.tensor, (at,)),
@@ -104,7 +104,7 @@ class Access(NamedTuple):
             elif n != 1:
                 whole += factors_in([dim])
         return Rule(
-            [self.dims, self.index, tuple(dims)],
+            [self.dims, self.index_dims, tuple(dims)],
             [self.dims],
             linear=summing(self.tensor, (0, 2)) if reduce in ("add", "assign") else (),
             addends={0} if adds else (),
@@ -202,7 +202,7 @@ def _rows(
         )
         here &= counted & (local >= 0) & (local < place.size)
     if mode == ALONG:
-        grid = [np.broadcast_to(line, own).ravel() for line in np.indices(own, sparse=True)]
+        grid = np.indices(own).reshape(len(own), here.size)
         coordinates = [*grid[: span.start], *coordinates, *grid[span.stop :]]
         span = range(len(shape))
     before, among, after = shape[: span.start], shape[span.start : span.stop], shape[span.stop :]
@@ -223,7 +223,8 @@ def _take(
 
 
 _COMBINE: dict[str, np.ufunc] = {
-    "add": np.add, "mean": np.add, "mul": np.multiply, "multiply": np.multiply, "amax": np.maximum, "amin": np.minimum,
+    "add": np.add, "mean": np.add, "mul": np.multiply, "multiply": np.multiply,
+    "amax": np.maximum, "amin": np.minimum,
 }  # fmt: skip
 
 
@@ -242,7 +243,7 @@ def _write(target: Array, where: _Rows, updates: Array, reduce: str, include_sel
     combine.at(target.reshape(-1), flat.ravel(), updates.astype(target.dtype, copy=False).ravel())
     if reduce == "mean":
         counts = np.maximum(np.bincount(rows, minlength=among) + include_self, 1)[:, None]
-        np.divide(view, counts, out=view, casting="unsafe")
+        (np.floor_divide if view.dtype.kind in "iu" else np.divide)(view, counts, out=view, casting="unsafe")
     return target
 
 

@@ -28,7 +28,7 @@ class _Convolution(NamedTuple):
         ]
         padded = np.pad(image, [(0, 0), (0, 0), *padding]) if np.any(padding) else image
         spatial = tuple(range(2, image.ndim))
-        view = sliding_window_view(padded, [w.reach for w in self.windows], spatial)  # type: ignore[call-overload]
+        view: Any = sliding_window_view(padded, [w.reach for w in self.windows], spatial)
         steps = [slice(0, count * w.stride, w.stride) for w, count in zip(self.windows, counts)]
         view = view[(..., *steps, *(slice(None, None, w.dilation) for w in self.windows))]
         taps_first = view.transpose(0, 1, *range(image.ndim, view.ndim), *spatial)
@@ -46,7 +46,7 @@ class _Convolution(NamedTuple):
             return np.zeros(shape, image.dtype)
         return np.reshape(self._matrices(weight) @ self._columns(image, counts), shape)
 
-    def image(self, output: Array, weight: Array, sizes: Shape) -> Array:
+    def image(self, output: Array, weight: Array, sizes: Shape) -> Any:
         lead, counts = (len(output), weight.shape[1] * self.groups), output.shape[2:]
         if not (output.size and weight.size):
             return np.zeros((*lead, *sizes), output.dtype)
@@ -55,7 +55,7 @@ class _Convolution(NamedTuple):
         room = [
             max(w.before + n, count * w.stride + w.reach) for w, n, count in zip(self.windows, sizes, counts)
         ]
-        padded = np.zeros((*lead, *room), columns.dtype)
+        padded: Any = np.zeros((*lead, *room), columns.dtype)
         for tap in np.ndindex(weight.shape[2:]):
             touched = [
                 slice(at * w.dilation, at * w.dilation + count * w.stride, w.stride)
@@ -82,8 +82,8 @@ def _transposed_sizes(windows: list[Window], sizes: Shape, extra: Shape, wanted:
 
 def _kernel(transposed: bool, gradient: bool) -> Callable[..., Any]:
     def kernel(
-        x: Array, weight: Array, *rest: Any,
-        strides: Shape, paddings: Shape, padding_algorithm: str = "EXPLICIT", dilations: Shape = (), groups: int = 1,
+        x: Array, weight: Array, *rest: Any, strides: Shape, paddings: Shape,
+        padding_algorithm: str = "EXPLICIT", dilations: Shape = (), groups: int = 1,
         data_format: str = "NCHW", output_padding: Shape = (), output_size: Shape = (),
     ) -> Any:  # fmt: skip
         channel = channel_of(data_format, x.ndim)

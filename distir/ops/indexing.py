@@ -100,7 +100,9 @@ def _rows_access(x: Tensor, index: Tensor, axis: int = 0) -> Access:
         return Access.of(x, index, SELECT, axis)
     if index.shape[1] != 1:
         raise ValueError(f"an index of two dimensions must be a column, not {index}")
-    return Access.of(x, Tensor(index.shape[:1]), SELECT, axis)._replace(index=(("i0", index.shape[0]), 1))
+    return Access.of(x, Tensor(index.shape[:1]), SELECT, axis)._replace(
+        index_dims=(("i0", index.shape[0]), 1)
+    )
 
 
 def _gather(x: Term, index: Term, axis: Term) -> Term:
@@ -120,7 +122,7 @@ define_formula("gather_grad", _gather_grad, gradient_rule(_gather_rule, "x0 x1 g
 
 
 def _write_grad_rule(forward: RuleOf, index: int) -> RuleOf:
-    """For operands `(..., index, updates, ..., grad)`, where all but those two are like the tensor written."""
+    """For operands `(..., index, updates, ..., grad)`, of which the others are like the tensor written."""
 
     def rule(call: Call) -> Rule:
         grad, updates = call.tensor(-1), call.tensor(index + 1)

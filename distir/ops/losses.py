@@ -143,7 +143,7 @@ def _sigmoid_loss(
     x: Term, label: Term, weight: Term, *, normalize: bool = False, ignore_index: int = -100
 ) -> Term:
     softplus = np.log1p(np.exp(-abs(x))) + np.maximum(-x, 0)
-    losses = (1 - label) * x + (softplus if weight is None else softplus * ((weight - 1) * label + 1))
+    losses = (1 - label) * x + (softplus if weight is None else softplus * weight)
     return _counted(losses, label, normalize, ignore_index)
 
 
@@ -151,7 +151,7 @@ def _sigmoid_loss_grad(
     x: Term, label: Term, weight: Term, grad: Term, *, normalize: bool = False, ignore_index: int = -100
 ) -> Term:
     falling = sigmoid(-x)
-    slope = 1 - label - (falling if weight is None else falling * ((weight - 1) * label + 1))
+    slope = 1 - label - (falling if weight is None else falling * weight)
     return _counted(grad * slope, label, normalize, ignore_index)
 
 

@@ -47,10 +47,11 @@ def _sgd(
 
 def _momentum(
     param: Array, grad: Array, velocity: Array, rate: Array, master: Array | None,
-    *, mu: float, use_nesterov: bool = False, regularization_method: str = "", regularization_coeff: float = 0.0,
-    multi_precision: bool = False, rescale_grad: float = 1.0,
+    *, mu: float, use_nesterov: bool = False, regularization_method: str = "",
+    regularization_coeff: float = 0.0, multi_precision: bool = False,
 ) -> Any:  # fmt: skip
-    param, grad = _precise(param, master, multi_precision), grad if rescale_grad == 1 else grad * rescale_grad
+    """As in Paddle's CPU kernel, `rescale_grad` has no effect."""
+    param = _precise(param, master, multi_precision)
     if regularization_method == "l2_decay":
         grad = grad + regularization_coeff * param
     velocity = mu * velocity + grad
@@ -59,15 +60,15 @@ def _momentum(
 
 
 def _adam(
-    param: Array, grad: Array, rate: Array, first: Array, second: Array, peak: Array | None,
-    power1: Array, power2: Array, master: Array | None, skip: Array | None, beta1: Array, beta2: Array, epsilon: Array,
+    param: Array, grad: Array, rate: Array, first: Array, second: Array, peak: Array | None, power1: Array,
+    power2: Array, master: Array | None, skip: Array | None, beta1: Array, beta2: Array, epsilon: Array,
     *, lr_ratio: float = 1.0, coeff: float = 0.01, with_decay: bool = False, multi_precision: bool = False,
     use_global_beta_pow: bool = False, amsgrad: bool = False,
 ) -> Any:  # fmt: skip
-    """Adam, and with `with_decay` AdamW."""
+    """Adam, and with `with_decay` AdamW. As in Paddle's CPU kernel, `lr_ratio` scales only the decay."""
     if skip is not None and skip.item():
         return param, first, second, peak, power1, power2, master
-    param, step = _precise(param, master, multi_precision), rate.item() * lr_ratio
+    param, step = _precise(param, master, multi_precision), rate.item()
     first = beta1.item() * first + (1 - beta1.item()) * grad
     second = beta2.item() * second + (1 - beta2.item()) * np.square(grad)
     if amsgrad and peak is not None:
@@ -75,7 +76,7 @@ def _adam(
     correction = math.sqrt(1 - power2.item())
     move = first / (np.sqrt(peak if amsgrad and peak is not None else second) + epsilon.item() * correction)
     move *= step * correction / (1 - power1.item())
-    param = (param * (1 - step * coeff) if with_decay else param) - move
+    param = (param * (1 - step * lr_ratio * coeff) if with_decay else param) - move
     if not use_global_beta_pow:
         power1, power2 = power1 * beta1.item(), power2 * beta2.item()
     return param, first, second, peak, power1, power2, param if multi_precision else master

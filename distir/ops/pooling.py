@@ -42,7 +42,12 @@ class _Bins(NamedTuple):
         return np.where(taps < self.stops, taps, beyond)
 
     def weights(self, like: Array) -> Any:
-        return along((1 / np.maximum(self.divisors, 1)).astype(like.dtype), self.dim, like.ndim)
+        return along((1 / self.divisors).astype(like.dtype), self.dim, like.ndim)
+
+    def unless_empty(self, pooled: Array, blank: Any) -> Array:
+        """Rounding the count up can give a window that lies wholly in the padding."""
+        empty = self.starts >= self.stops
+        return np.where(along(empty, self.dim, pooled.ndim), blank, pooled) if empty.any() else pooled
 
 
 def _average(x: Array, bins: list[_Bins]) -> Array:
@@ -61,7 +66,9 @@ def _average_grad(x: Array, grad: Array, bins: list[_Bins]) -> Array:
 
 def _maximum(x: Array, bins: list[_Bins]) -> Array:
     for each in bins:
-        x = x.take(each.taps(each.stops - 1), each.dim).max(each.dim)
+        x = each.unless_empty(
+            x.take(each.taps(each.stops - 1), each.dim).max(each.dim), np.finfo(x.dtype).min
+        )
     return x
 
 
@@ -75,7 +82,7 @@ def _winners(x: Array, bins: list[_Bins]) -> Array:
         for tap in others:
             rival = x.take(tap, each.dim)
             best, where = np.maximum(best, rival), np.where(rival > best, places.take(tap, each.dim), where)
-        x, places = best, where
+        x, places = best, each.unless_empty(where, -1)
     return places
 
 
@@ -86,17 +93,16 @@ def _to_winners(x: Array, winners: Array, grad: Array, spatial: range) -> Any:
             *shape[: spatial.start], math.prod(shape[spatial.start : spatial.stop]), *shape[spatial.stop :]
         )
 
-    return spread(flat(x), flat(winners), flat(grad), ALONG, spatial.start).reshape(x.shape)
+    return spread(flat(x), flat(winners), flat(grad), ALONG, spatial.start, ignore=-1).reshape(x.shape)
 
 
 def _kernel(compute: Callable[..., Any], size_at: int | None = None) -> Callable[..., Any]:
     """`compute(bins, is_max, *operands)` as a kernel whose window size is an attribute or an operand."""
 
     def kernel(
-        *operands: Any,
-        strides: Shape, paddings: Shape, kernel_size: Shape = (), ceil_mode: bool = False, exclusive: bool = True,
-        data_format: str = "NCHW", pooling_type: str = "max", global_pooling: bool = False, adaptive: bool = False,
-        padding_algorithm: str = "EXPLICIT",
+        *operands: Any, strides: Shape, paddings: Shape, kernel_size: Shape = (), ceil_mode: bool = False,
+        exclusive: bool = True, data_format: str = "NCHW", pooling_type: str = "max",
+        global_pooling: bool = False, adaptive: bool = False, padding_algorithm: str = "EXPLICIT",
     ) -> Any:  # fmt: skip
         spatial = spatial_of(operands[0].ndim, data_format)
         sizes = operands[0].shape[spatial.start : spatial.stop]

@@ -60,7 +60,8 @@ _OPS: dict[str, OpDef] = {}
 _FAMILIES: tuple[str, ...] = (
     "constants", "unary", "elementwise", "reductions", "scans", "linalg",
     "reshapes", "movement", "diagonals", "sections", "tensor_arrays",
-    "softmax", "norms", "channel_norms", "losses", "indexing", "sorting", "convolution", "pooling", "optimizers", "sampling",
+    "softmax", "norms", "channel_norms", "losses", "indexing", "sorting",
+    "convolution", "pooling", "optimizers", "sampling",
     "attention", "fused",
     "shards",
 )  # fmt: skip

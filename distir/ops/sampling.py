@@ -4,7 +4,6 @@
 that the op has run. `prim.random` draws from it.
 """
 
-import functools
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,9 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from distir.graph.builder import NodeBuilder
-from distir.graph.nodes import Value, leaves
-from distir.layout import DYNAMIC
+from distir.graph.nodes import leaves
 from distir.ops.formulas import Term, Traced, apply, define_formula, positions
 from distir.ops.patterns import (
     Array,
@@ -101,6 +98,7 @@ def _scalar(operand: Term, dtype: Any) -> Term:
 
 def _draw_shape(shape: Term, distribution: str, dtype: str, *seeds: int) -> Term:
     first = leaves([shape])[0]
+    places: list[Term]
     if isinstance(first, Traced):
         sizes = [int(n) for term in leaves([shape]) for n in term.value.tensor.value]
         places = [first.then("arange", 0, n, 1, dtype="int64") for n in sizes]
@@ -188,8 +186,8 @@ def kept(key: Term, like: Term, rate: Term) -> Term:
 
 def _dropout(
     x: Term, seed_tensor: Term, p: Term,
-    *, is_test: bool = False, mode: str = "downgrade_in_infer", seed: int = 0, salt: int = 0, run_seed: int = 0,
-    call_index: int = 0,
+    *, is_test: bool = False, mode: str = "downgrade_in_infer", seed: int = 0, salt: int = 0,
+    run_seed: int = 0, call_index: int = 0,
 ) -> tuple[Term, Term]:  # fmt: skip
     rate = _scalar(p, x.dtype)
     if is_test:

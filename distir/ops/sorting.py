@@ -14,7 +14,7 @@ _SHORT_ROW = 128
 """Up to this length, sorting a row is faster than partitioning it first."""
 
 
-def _order(x: Array, axis: int, descending: bool) -> Array:
+def _order(x: Array, axis: int, descending: bool) -> Any:
     """Equal elements keep their order, and NaN is the largest."""
     if not descending:
         return np.argsort(x, axis, kind="stable")

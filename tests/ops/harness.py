@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
+from distir.passes.checker import evaluate, node_of
 
 import distir
-from distir.passes.checker import evaluate, node_of
 from distir.runtime.elements import dtype_named
 
 EXAMPLED = set()

@@ -1,9 +1,8 @@
 """Convolution and pooling."""
 
 import numpy as np
-from scipy.signal import correlate
-
 from ops.harness import check, check_gradient, each, example, floats, gradient
+from scipy.signal import correlate
 
 
 def convolution(name, x, weight, *rest, **attrs):
@@ -24,33 +23,62 @@ def pool(x, size, kind, **attrs):
 
 CONVOLUTIONS = [
     convolution("conv2d", (2, 4, 5, 4), (2, 4, 3, 2), expect=correlated),
-    convolution("conv2d", (2, 4, 7, 6), (6, 2, 3, 2), groups=2, strides=(2, 1), paddings=(1, 0, 2, 1), dilations=(1, 2)),
-    convolution("conv2d", (2, 7, 5, 2), (4, 2, 3, 2), strides=(2, 2), padding_algorithm="SAME", data_format="NHWC"),
+    convolution(
+        "conv2d",
+        (2, 4, 7, 6),
+        (6, 2, 3, 2),
+        groups=2,
+        strides=(2, 1),
+        paddings=(1, 0, 2, 1),
+        dilations=(1, 2),
+    ),
+    convolution(
+        "conv2d", (2, 7, 5, 2), (4, 2, 3, 2), strides=(2, 2), padding_algorithm="SAME", data_format="NHWC"
+    ),
     convolution("conv2d", (1, 2, 8, 2), (3, 2, 2, 1), strides=(2, 1), dynamic=(1,)),
     convolution("depthwise_conv2d", (2, 2, 4, 5), (2, 1, 3, 3), groups=2, paddings=(1, 1)),
-    convolution("depthwise_conv2d", (1, 3, 4, 5), (6, 1, 2, 3), groups=3, paddings=(1, 1), padding_algorithm="VALID"),
+    convolution(
+        "depthwise_conv2d", (1, 3, 4, 5), (6, 1, 2, 3), groups=3, paddings=(1, 1), padding_algorithm="VALID"
+    ),
     convolution("conv3d", (2, 2, 3, 4, 3), (2, 2, 2, 3, 2), paddings=(1, 0, 1), data_format="NCDHW"),
     convolution("conv3d_transpose", (1, 2, 2, 3, 2), (2, 2, 2, 3, 2), strides=(2, 2, 1), data_format="NCDHW"),
-]  # fmt: skip
+]
 TRANSPOSED = [
-    convolution("conv2d_transpose", (2, 4, 3, 3), (4, 3, 3, 2), (), groups=2, strides=(2, 2), paddings=(1, 1), output_padding=(1, 1)),
+    convolution(
+        "conv2d_transpose",
+        (2, 4, 3, 3),
+        (4, 3, 3, 2),
+        (),
+        groups=2,
+        strides=(2, 2),
+        paddings=(1, 1),
+        output_padding=(1, 1),
+    ),
     convolution("conv2d_transpose", (1, 2, 3, 2), (2, 2, 2, 3), (7, 5), strides=(2, 2)),
-    convolution("conv2d_transpose", (1, 3, 4, 2), (2, 3, 2, 2), (), strides=(1, 2), dilations=(2, 1), data_format="NHWC"),
+    convolution(
+        "conv2d_transpose",
+        (1, 3, 4, 2),
+        (2, 3, 2, 2),
+        (),
+        strides=(1, 2),
+        dilations=(2, 1),
+        data_format="NHWC",
+    ),
     convolution("conv2d_transpose", (1, 2, 3, 4), (2, 3, 3, 2), (), strides=(2, 1), padding_algorithm="SAME"),
     convolution("depthwise_conv2d_transpose", (1, 2, 3, 3), (2, 1, 3, 3), (), groups=2),
-]  # fmt: skip
+]
 POOLS = [
     pool((2, 2, 4, 6), (2, 2), "max", expect=lambda x, _: x.reshape(2, 2, 2, 2, 3, 2).max((3, 5))),
     pool((2, 2, 5, 6), (3, 3), "max", strides=(2, 2), paddings=(1, 1), ceil_mode=True),
     pool((2, 2, 5, 6), (3, 2), "max", strides=(2, 2), padding_algorithm="SAME"),
     pool((2, 7, 5, 2), (2, 2), "avg", ceil_mode=True, data_format="NHWC"),
     pool((2, 2, 5, 6), (3, 3), "avg", strides=(2, 2), paddings=(1, 1), exclusive=False, ceil_mode=True),
-    pool((1, 2, 5, 6), (3, 3), "avg", strides=(2, 2), paddings=(1, 0, 0, 2), exclusive=False, ceil_mode=True),
+    pool((1, 2, 5, 6), (3, 3), "avg", strides=(2, 2), paddings=(1, 0, 0, 2), exclusive=False),
     pool((1, 2, 5, 6), (3, 2), "avg", strides=(2, 2), padding_algorithm="SAME", exclusive=False),
     pool((2, 2, 7, 2), (3, 5), "avg", adaptive=True),
     pool((2, 2, 6, 4), (1, 1), "avg", adaptive=True, expect=lambda x, _: x.mean((2, 3), keepdims=True)),
     pool((2, 2, 6, 4), (2, 2), "max", global_pooling=True, expect=lambda x, _: x.max((2, 3), keepdims=True)),
-]  # fmt: skip
+]
 POOL3D = example(
     "pool3d",
     floats(2, 2, 4, 3, 5),
@@ -60,16 +88,42 @@ POOL3D = example(
     pooling_type="max",
 )
 WITH_INDEX = [
-    example("max_pool2d_with_index", floats(2, 2, 4, 5), kernel_size=(2, 3), strides=(2, 2), paddings=(0, 1), adaptive=adaptive)
+    example(
+        "max_pool2d_with_index",
+        floats(2, 2, 4, 5),
+        kernel_size=(2, 3),
+        strides=(2, 2),
+        paddings=(0, 1),
+        adaptive=adaptive,
+    )
     for adaptive in (False, True)
-]  # fmt: skip
+]
 BOXES = np.float32([[0.5, 1, 4.2, 5], [-3, 2, 9, 3.1], [2, 2, 2.2, 8], [1, 0, 6, 6]])
 REGIONS = [
-    example("roi_align", floats(2, 2, 6, 7), BOXES, np.int32([1, 3]), pooled_height=2, pooled_width=2, sampling_ratio=2, aligned=True),
-    example("roi_align", floats(1, 2, 6, 7), BOXES, np.int32([4]), pooled_height=2, pooled_width=3, spatial_scale=0.8),
-]  # fmt: skip
+    example(
+        "roi_align",
+        floats(2, 2, 6, 7),
+        BOXES,
+        np.int32([1, 3]),
+        pooled_height=2,
+        pooled_width=2,
+        sampling_ratio=2,
+        aligned=True,
+    ),
+    example(
+        "roi_align",
+        floats(1, 2, 6, 7),
+        BOXES,
+        np.int32([4]),
+        pooled_height=2,
+        pooled_width=3,
+        spatial_scale=0.8,
+    ),
+]
 
-EXAMPLES = [*CONVOLUTIONS, *TRANSPOSED, *POOLS, POOL3D, *WITH_INDEX, *REGIONS]
+EMPTY_WINDOWS = [pool((1, 2, 5, 5), (2, 2), kind, paddings=(1, 1), ceil_mode=True) for kind in ("max", "avg")]
+
+EXAMPLES = [*CONVOLUTIONS, *TRANSPOSED, *POOLS, *EMPTY_WINDOWS, POOL3D, *WITH_INDEX, *REGIONS]
 GRADIENTS = [
     *(gradient(case, "x0 x1 g0", "x0 x1") for case in CONVOLUTIONS),
     *(gradient(case, "x0 x1 g0 x2", "x0 x1") for case in TRANSPOSED),

@@ -3,9 +3,8 @@
 from functools import partial
 
 import numpy as np
-from scipy.special import expit, softmax
-
 from ops.harness import check, check_gradient, each, example, floats, gradient, integers
+from scipy.special import expit, softmax
 
 
 def attention(q, k, v, _, mask, causal=False):
@@ -44,10 +43,17 @@ def rotary(adjacent, length=0, ids=None, time_major=False, shape=(-1, 4), **attr
     steps = np.arange(5)[None] if ids is None else ids
     lead, steps = ((5, 2), steps.T) if time_major else ((2, 5), steps)
     return example(
-        "fused_rotary_position_embedding", floats(*lead, 4, 4), floats(*lead, 1 if length else 2, 4), None, *tables, ids,
-        use_neox_rotary_style=adjacent, time_major=time_major, **attrs,
+        "fused_rotary_position_embedding",
+        floats(*lead, 4, 4),
+        floats(*lead, 1 if length else 2, 4),
+        None,
+        *tables,
+        ids,
+        use_neox_rotary_style=adjacent,
+        time_major=time_major,
+        **attrs,
         expect=lambda q, k, *_: (rotated(q, steps, adjacent), rotated(k, steps, adjacent)),
-    )  # fmt: skip
+    )
 
 
 SWIGLUS = [
@@ -69,45 +75,86 @@ ROTARIES = [
     rotary(True, 7, integers(2, 5, low=0, high=7), time_major=True),
 ]
 GEMMS = [
-    example("fused_gemm_epilogue", floats(2, 3, 5), floats(5, 4), floats(4), expect=lambda x, y, b: x @ y + b),
     example(
-        "fused_gemm_epilogue", floats(5, 2), floats(4, 5), floats(4), trans_x=True, trans_y=True,
+        "fused_gemm_epilogue", floats(2, 3, 5), floats(5, 4), floats(4), expect=lambda x, y, b: x @ y + b
+    ),
+    example(
+        "fused_gemm_epilogue",
+        floats(5, 2),
+        floats(4, 5),
+        floats(4),
+        trans_x=True,
+        trans_y=True,
         expect=lambda x, y, b: x.T @ y.T + b,
     ),
-]  # fmt: skip
+]
 GATES = np.float32([[0.5, 0.3, 0.2], [0.6, 0.1, 0.3], [0.7, 0.2, 0.1]])
 
 EXAMPLES = [
-    *SWIGLUS, *ATTENTIONS, *ROTARIES, *GEMMS,
+    *SWIGLUS,
+    *ATTENTIONS,
+    *ROTARIES,
+    *GEMMS,
     example(
-        "fused_gemm_epilogue", floats(2, 5), floats(5, 4), floats(4), activation="relu",
+        "fused_gemm_epilogue",
+        floats(2, 5),
+        floats(5, 4),
+        floats(4),
+        activation="relu",
         expect=lambda x, y, b: np.maximum(x @ y + b, 0),
     ),
     example("fused_gemm_epilogue", floats(2, 5), floats(5, 4), floats(4), activation="gelu"),
     example(
-        "fused_linear_param_grad_add", floats(2, 3, 5), floats(2, 3, 4), floats(5, 4), floats(4),
+        "fused_linear_param_grad_add",
+        floats(2, 3, 5),
+        floats(2, 3, 4),
+        floats(5, 4),
+        floats(4),
         expect=lambda x, g, w, b: (np.einsum("abk,abn->kn", x, g) + w, g.sum((0, 1)) + b),
     ),
     example(
-        "fused_linear_param_grad_add", floats(2, 5), floats(2, 4), None, None, has_bias=False,
+        "fused_linear_param_grad_add",
+        floats(2, 5),
+        floats(2, 4),
+        None,
+        None,
+        has_bias=False,
         expect=lambda x, g, *_: x.T @ g,
     ),
     example(
-        "moe_gate_dispatch", floats(3, 5), GATES, None, k=2, capacity=2, use_pad=True,
+        "moe_gate_dispatch",
+        floats(3, 5),
+        GATES,
+        None,
+        k=2,
+        capacity=2,
+        use_pad=True,
         expect=lambda x, *_: (
-            [x[0], x[1], x[0], x[2], x[1], 0 * x[0]], [[0.5, 0.3], [0.6, 0.3], [0, 0.2]], [[0, 1, 0], [2, 4, 3]],
-            [3, 5, 6], [[0, 1], [0, 2], [0, 1]],
+            [x[0], x[1], x[0], x[2], x[1], 0 * x[0]],
+            [[0.5, 0.3], [0.6, 0.3], [0, 0.2]],
+            [[0, 1, 0], [2, 4, 3]],
+            [3, 5, 6],
+            [[0, 1], [0, 2], [0, 1]],
         ),
     ),
     example(
-        "moe_gate_dispatch", floats(3, 5), GATES, np.float32([0, 0, 0.35]), k=1, capacity=2, use_pad=False,
+        "moe_gate_dispatch",
+        floats(3, 5),
+        GATES,
+        np.float32([0, 0, 0.35]),
+        k=1,
+        capacity=2,
+        use_pad=False,
         expect=lambda x, *_: (x[[2, 0, 1]], [[0.2], [0.3], [0.7]], [[1, 2, 0]]),
     ),
     example(
-        "moe_combine", floats(5, 3), floats(4, 2), integers(4, 2, low=0, high=5, dtype="int32"),
+        "moe_combine",
+        floats(5, 3),
+        floats(4, 2),
+        integers(4, 2, low=0, high=5, dtype="int32"),
         expect=lambda x, w, rows: np.einsum("skh,sk->sh", x[rows], w),
     ),
-]  # fmt: skip
+]
 GRADIENTS = [
     *(gradient(case, "x0 x1 g0", "x0 x1") for case in SWIGLUS),
     *(gradient(case, "x0 x1 x2 y0 y2 y3 x4 g0", "x0 x1 x2") for case in ATTENTIONS),

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from ops.harness import bools, check, check_gradient, each, example, floats, gradient, integers
 
 import distir
 from distir.ops.registry import lookup
-from ops.harness import bools, check, check_gradient, each, example, floats, gradient, integers
 
 ROWS = np.array([4, 0, 2, 4])
 
@@ -16,15 +16,34 @@ def below(n, *shape, dtype="int64"):
 
 READS = [
     example("embedding", below(5, 2, 4), floats(5, 3), expect=lambda ids, table: table[ids]),
-    example("embedding", ROWS, floats(5, 3), padding_idx=4, dynamic=(4,), expect=lambda i, t: t[i] * (i != 4)[:, None]),
+    example(
+        "embedding",
+        ROWS,
+        floats(5, 3),
+        padding_idx=4,
+        dynamic=(4,),
+        expect=lambda i, t: t[i] * (i != 4)[:, None],
+    ),
     example("c_embedding", floats(2, 3), ROWS, start_index=1, expect=lambda t, i: t[1] * (i == 2)[:, None]),
     example("index_select", floats(2, 5, 3), ROWS, axis=-2, dynamic=(5,), expect=lambda x, i: x[:, i]),
     example("gather_nd", floats(5, 2, 3), below(2, 4, 2), expect=lambda x, i: x[i[:, 0], i[:, 1]]),
     example("gather_nd", floats(5, 2), np.array([-1, 1]), expect=lambda x, _: x[-1, 1]),
-    example("take_along_axis", floats(5, 2), below(5, 4, 2), axis=0, expect=lambda x, i: np.take_along_axis(x, i, 0)),
-    example("take_along_axis", floats(5, 3), below(3, 2, 4), axis=1, expect=lambda x, i: np.take_along_axis(x[:2], i, 1)),
+    example(
+        "take_along_axis",
+        floats(5, 2),
+        below(5, 4, 2),
+        axis=0,
+        expect=lambda x, i: np.take_along_axis(x, i, 0),
+    ),
+    example(
+        "take_along_axis",
+        floats(5, 3),
+        below(3, 2, 4),
+        axis=1,
+        expect=lambda x, i: np.take_along_axis(x[:2], i, 1),
+    ),
     example("index_sample", floats(2, 5), below(5, 2, 4, dtype="int32")),
-]  # fmt: skip
+]
 GATHERS = [
     example("gather", floats(2, 5), ROWS, 1, expect=lambda x, i, _: x[:, i]),
     example("gather", floats(5, 2), ROWS[:, None], 0),
@@ -38,10 +57,18 @@ WRITES = [
     example("index_add", floats(2, 5), ROWS, floats(2, 4), axis=1),
 ]
 PUTS = [
-    example("put_along_axis", floats(2, 5), below(5, 2, 4), floats(2, 4), axis=1, reduce=reduce, include_self=include_self)
+    example(
+        "put_along_axis",
+        floats(2, 5),
+        below(5, 2, 4),
+        floats(2, 4),
+        axis=1,
+        reduce=reduce,
+        include_self=include_self,
+    )
     for reduce in ("assign", "add", "mul", "mean", "amax", "amin")
     for include_self in (True, False)[: 1 if reduce == "assign" else 2]
-]  # fmt: skip
+]
 INDEX_PUTS = [
     example("index_put", floats(5, 2), [ROWS[:3]], floats(3, 2), accumulate=False),
     example("index_put", floats(5, 2, 3), [ROWS, below(2, 4)], floats(3), accumulate=True),
@@ -60,15 +87,23 @@ TOPKS = [
 ARGSORT = example("argsort", floats(4, 5), axis=0, expect=lambda x: (np.sort(x, 0), np.argsort(x, 0)))
 
 EXAMPLES = [
-    *READS, *GATHERS, *WRITES, *PUTS, *INDEX_PUTS, *TOPKS, ARGSORT,
+    *READS,
+    *GATHERS,
+    *WRITES,
+    *PUTS,
+    *INDEX_PUTS,
+    *TOPKS,
+    ARGSORT,
     example("embedding", ROWS, floats(5, 3, dtype="bfloat16")),
     example("gather", bools(5, 2), ROWS, 0),
     example("gather", integers(5, 2) + 2**60, ROWS, 0),
     example("scatter_nd_add", integers(5, 2), ROWS[:, None], integers(4, 2)),
     example("put_along_axis", integers(2, 5), below(5, 2, 4), integers(2, 4), axis=1, reduce="mean"),
     example("one_hot", below(5, 2, 4), 5, expect=lambda ids, n: np.eye(n)[ids]),
-    example("argsort", np.array([1, 3, 1, 3]), descending=True, stable=True, expect=([3, 3, 1, 1], [1, 3, 0, 2])),
-]  # fmt: skip
+    example(
+        "argsort", np.array([1, 3, 1, 3]), descending=True, stable=True, expect=([3, 3, 1, 1], [1, 3, 0, 2])
+    ),
+]
 GRADIENTS = [
     *(gradient(case, "x0 x1 g0", "x1" if case.name == "embedding" else "x0") for case in READS),
     *(gradient(case, "x0 x1 g0 x2") for case in GATHERS),

@@ -1,7 +1,6 @@
 """The norms."""
 
 import numpy as np
-
 from ops.harness import check, check_gradient, each, example, floats, gradient
 
 
@@ -25,15 +24,28 @@ def fused_rms(bias, residual, shift, **attrs):
 
 
 LAYER = [
-    example("layer_norm", floats(2, 3, 5), floats(5), floats(5), begin_norm_axis=2, expect=lambda x, w, b: standard(x, 2) * w + b),
+    example(
+        "layer_norm",
+        floats(2, 3, 5),
+        floats(5),
+        floats(5),
+        begin_norm_axis=2,
+        expect=lambda x, w, b: standard(x, 2) * w + b,
+    ),
     example("layer_norm", floats(4, 2, 3), floats(6), floats(6), begin_norm_axis=1),
     example("layer_norm", floats(4, 5), None, None, begin_norm_axis=1, dynamic=(4, 5)),
     example("layer_norm", floats(4, 5, dtype="float64"), floats(5, dtype="float64"), None, begin_norm_axis=1),
-]  # fmt: skip
+]
 RMS = [
-    example("rms_norm", floats(4, 2, 3), floats(2, 3), normalized_shape=(2, 3), expect=lambda x, w: rms(x, (1, 2)) * w),
+    example(
+        "rms_norm",
+        floats(4, 2, 3),
+        floats(2, 3),
+        normalized_shape=(2, 3),
+        expect=lambda x, w: rms(x, (1, 2)) * w,
+    ),
     example("fused_rms_norm_ext", floats(4, 5), floats(5), epsilon=1e-5, expect=lambda x, w: rms(x) * w),
-]  # fmt: skip
+]
 FUSED_RMS = [
     fused_rms(None, None, floats(5), expect=lambda x, _, __, w, b: rms(x) * w + b),
     fused_rms(floats(5), floats(2, 3, 5), None, expect=lambda x, b, r, w, _: (rms(x + b + r) * w, x + b + r)),
@@ -57,12 +69,21 @@ INSTANCE = [
 ]
 
 EXAMPLES = [
-    *LAYER, *RMS, *FUSED_RMS, *BATCH, *GROUP, *INSTANCE,
+    *LAYER,
+    *RMS,
+    *FUSED_RMS,
+    *BATCH,
+    *GROUP,
+    *INSTANCE,
     # E[x²] - E[x]² in float32 would lose all of this variance.
-    example("layer_norm", np.float32([[4096, 4097, 4099, 4100]]), None, None, expect=lambda x, *_: standard(x, 1)),
+    example(
+        "layer_norm", np.float32([[4096, 4097, 4099, 4100]]), None, None, expect=lambda x, *_: standard(x, 1)
+    ),
     example("layer_norm", floats(4, 5, dtype="bfloat16"), floats(5), floats(5), begin_norm_axis=1),
-    fused_rms(None, None, None, quant_scale=0.5, quant_round_type=1, quant_max_bound=127.0, quant_min_bound=-127.0),
-]  # fmt: skip
+    fused_rms(
+        None, None, None, quant_scale=0.5, quant_round_type=1, quant_max_bound=127.0, quant_min_bound=-127.0
+    ),
+]
 GRADIENTS = [
     *(gradient(case, "x0 x1 x2 y1 y2 g0", "x0 x1 x2") for case in LAYER + INSTANCE),
     *(gradient(case, "x0 x1 y1 g0", "x0 x1") for case in RMS),

@@ -1,7 +1,6 @@
 """Optimizer steps."""
 
 import numpy as np
-
 from ops.harness import check, each, example, floats
 
 RATE = np.float32([0.1])
@@ -13,9 +12,21 @@ def adam(name, peak=False, master=False, skip=None, **attrs):
     state = floats(*SHAPE), floats(*SHAPE, low=0), floats(*SHAPE, low=0) if peak else None
     powers = np.float32([0.81]), np.float32([0.9801])
     return example(
-        name, floats(*SHAPE, dtype=narrow), floats(*SHAPE, dtype=narrow), RATE, *state, *powers,
-        floats(*SHAPE) if master else None, skip, 0.9, 0.99, 1e-3, amsgrad=peak, multi_precision=master, **attrs,
-    )  # fmt: skip
+        name,
+        floats(*SHAPE, dtype=narrow),
+        floats(*SHAPE, dtype=narrow),
+        RATE,
+        *state,
+        *powers,
+        floats(*SHAPE) if master else None,
+        skip,
+        0.9,
+        0.99,
+        1e-3,
+        amsgrad=peak,
+        multi_precision=master,
+        **attrs,
+    )
 
 
 def adam_step(param, grad, rate, first, second, *_):
@@ -27,16 +38,36 @@ def adam_step(param, grad, rate, first, second, *_):
 EXAMPLES = [
     example("sgd_", floats(*SHAPE), RATE, floats(*SHAPE), None, expect=lambda p, r, g, _: p - r * g),
     example(
-        "sgd_", floats(*SHAPE, dtype="float16"), RATE, floats(*SHAPE), floats(*SHAPE), multi_precision=True,
+        "sgd_",
+        floats(*SHAPE, dtype="float16"),
+        RATE,
+        floats(*SHAPE),
+        floats(*SHAPE),
+        multi_precision=True,
         expect=lambda _, r, g, master: (None, master - r * g),
     ),
     example(
-        "momentum_", floats(*SHAPE), floats(*SHAPE), floats(*SHAPE), RATE, None, mu=0.9,
+        "momentum_",
+        floats(*SHAPE),
+        floats(*SHAPE),
+        floats(*SHAPE),
+        RATE,
+        None,
+        mu=0.9,
         expect=lambda p, g, v, r, _: (p - r * (0.9 * v + g), 0.9 * v + g),
     ),
     example(
-        "momentum_", floats(*SHAPE), floats(*SHAPE), floats(*SHAPE), RATE, None, mu=0.9, use_nesterov=True,
-        regularization_method="l2_decay", regularization_coeff=0.1, rescale_grad=0.5,
+        "momentum_",
+        floats(*SHAPE),
+        floats(*SHAPE),
+        floats(*SHAPE),
+        RATE,
+        None,
+        mu=0.9,
+        use_nesterov=True,
+        regularization_method="l2_decay",
+        regularization_coeff=0.1,
+        rescale_grad=0.5,
     ),
     adam("adam_", expect=adam_step),
     adam("adam_", peak=True, use_global_beta_pow=True),
@@ -44,7 +75,7 @@ EXAMPLES = [
     adam("adamw_", with_decay=True, coeff=0.2, lr_ratio=0.5),
     adam("adamw_", with_decay=False, lr_ratio=0.5),
     adam("adamw_", master=True, with_decay=True),
-]  # fmt: skip
+]
 
 
 @each(EXAMPLES)

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from ops.harness import check, check_gradient, each, example, floats, gradient, run
 from scipy import stats
 
 from distir.ops.registry import lookup
-from ops.harness import check, check_gradient, each, example, floats, gradient, run
 
 UPSCALE, DOWNGRADE = "upscale_in_train", "downgrade_in_infer"
 MANY = (100, 200)
@@ -20,10 +20,16 @@ DROPOUTS = [
 FUSED = [
     example("fused_dropout_add", floats(2, 5), floats(2, 5), None, p=0.4, mode=UPSCALE),
     example(
-        "fused_dropout_add", floats(2, 5), floats(2, 5), None, p=0.4, mode=DOWNGRADE, is_test=True,
+        "fused_dropout_add",
+        floats(2, 5),
+        floats(2, 5),
+        None,
+        p=0.4,
+        mode=DOWNGRADE,
+        is_test=True,
         expect=lambda x, y, _: 0.6 * x + y,
     ),
-]  # fmt: skip
+]
 EXAMPLES = [
     *DROPOUTS,
     *FUSED,

@@ -1,9 +1,8 @@
 """Softmax, cross entropy and the other losses."""
 
 import numpy as np
-from scipy.special import log_softmax, softmax
-
 from ops.harness import check, check_gradient, each, example, floats, gradient, integers
+from scipy.special import log_softmax, softmax
 
 LABELS = np.array([[4], [-100], [0], [2]])
 SEVERAL = np.array([[4, 1], [-100, 3], [0, 0], [2, 4]])
@@ -41,14 +40,21 @@ CROSS_ENTROPIES = [
 VOCABULARY_PARALLEL = example("c_softmax_with_cross_entropy", floats(4, 5), LABELS, expect=hard_loss)
 MULTI_LABEL = [
     example(
-        "c_softmax_with_multi_label_cross_entropy", floats(4, 5), SEVERAL, chances(4, 2),
+        "c_softmax_with_multi_label_cross_entropy",
+        floats(4, 5),
+        SEVERAL,
+        chances(4, 2),
         expect=lambda *operands: (None, weighted_loss(*operands).sum(-1, keepdims=True)),
     ),
     example(
-        "c_softmax_with_multi_label_cross_entropy", floats(4, 5), SEVERAL, chances(4, 2), sum_multi_label_loss=False,
+        "c_softmax_with_multi_label_cross_entropy",
+        floats(4, 5),
+        SEVERAL,
+        chances(4, 2),
+        sum_multi_label_loss=False,
         expect=lambda *operands: (None, weighted_loss(*operands)),
     ),
-]  # fmt: skip
+]
 NLL = [
     example("nll_loss", floats(4, 5), LABELS[:, 0], floats(5, low=0), reduction="mean"),
     example("nll_loss", floats(4, 5), LABELS[:, 0], None, reduction="sum"),
@@ -71,10 +77,14 @@ SIGMOID = [
     example("sigmoid_cross_entropy_with_logits", floats(4, 5), chances(4, 5), None),
     example("sigmoid_cross_entropy_with_logits", floats(4, 5), chances(4, 5), floats(4, 5, low=0)),
     example(
-        "sigmoid_cross_entropy_with_logits", floats(4, 5), integers(4, 5, low=-1, high=2, dtype="float32"), None,
-        normalize=True, ignore_index=-1,
+        "sigmoid_cross_entropy_with_logits",
+        floats(4, 5),
+        integers(4, 5, low=-1, high=2, dtype="float32"),
+        None,
+        normalize=True,
+        ignore_index=-1,
     ),
-]  # fmt: skip
+]
 SMOOTHING = [
     example(
         "label_smooth", chances(4, 5), None, epsilon=0.2, dynamic=(5,), expect=lambda x, _: 0.8 * x + 0.04
@@ -85,12 +95,21 @@ BCE = example("bce_loss", chances(4, 5), chances(4, 5))
 HUBER = example("huber_loss", floats(4, 5), floats(4, 5), delta=0.7)
 
 EXAMPLES = [
-    *SOFTMAXES, *CROSS_ENTROPIES, VOCABULARY_PARALLEL, *MULTI_LABEL, *NLL, *KLDIV, *SIGMOID, *SMOOTHING, BCE, HUBER,
+    *SOFTMAXES,
+    *CROSS_ENTROPIES,
+    VOCABULARY_PARALLEL,
+    *MULTI_LABEL,
+    *NLL,
+    *KLDIV,
+    *SIGMOID,
+    *SMOOTHING,
+    BCE,
+    HUBER,
     example("softmax", floats(2, 5, low=-900, high=900), axis=-1, expect=lambda x: softmax(x, -1)),
     example("softmax", floats(2, 5, dtype="float16"), axis=-1),
     example("cross_entropy_with_softmax", floats(4, 5, dtype="bfloat16"), LABELS),
     example("nll_loss", floats(2, 5), np.array([-100, -100]), None, reduction="mean", expect=(0.0, 0.0)),
-]  # fmt: skip
+]
 GRADIENTS = [
     *(gradient(case, "y0 g0") for case in SOFTMAXES),
     *(gradient(case, "x1 y0 g1") for case in CROSS_ENTROPIES),
