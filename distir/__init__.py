@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from distir.planning.reshard import plan_reshard as plan_reshard
     from distir.runtime.session import Session as Session
     from distir.runtime.session import run as run
+    from distir.tools.explained import explain as explain  # type: ignore[import-not-found, unused-ignore]
 
 _HOMES = {
     "Call": "ops.rule",
@@ -61,6 +62,7 @@ _HOMES = {
     "plan_reshard": "planning.reshard",
     "Session": "runtime.session",
     "run": "runtime.session",
+    "explain": "tools.explained",
 }
 __all__ = sorted(_HOMES)
 

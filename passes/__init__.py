@@ -1,12 +1,24 @@
 """The passes, and the pipeline that joins them."""
 
-from typing import TYPE_CHECKING
-
 from .annotate import annotate, parse_shards
+from .checker import check_op
+from .explanation import Collective, Explanation, Move, Reason, Sites
+from .explanation_causes import Force
 from .pipeline import partition
 from .plan import Plan
+from .report import Load
 
-if TYPE_CHECKING:  # loads the runtime, which partitioning does not need
-    from .checker import check_op as check_op
-
-__all__ = ["Plan", "annotate", "parse_shards", "partition"]
+__all__ = [
+    "Collective",
+    "Explanation",
+    "Force",
+    "Load",
+    "Move",
+    "Plan",
+    "Reason",
+    "Sites",
+    "annotate",
+    "check_op",
+    "parse_shards",
+    "partition",
+]

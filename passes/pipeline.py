@@ -64,7 +64,7 @@ def partition_graph(
 
     def planned(search: Search, seconds_per_byte: float = 0.0, frugal: bool = False) -> Plan:
         propagated = formulation.write(search.solve(seconds_per_byte), replace(policy, regather=frugal))
-        return Plan(program, propagated, cost, formulation.fallbacks, *([0] if frugal else []))
+        return Plan(program, propagated, cost, formulation.fallbacks, *([0] if frugal else []), keep=keep)
 
     plan = planned(search)
     if _fusion_may_pay(plan):

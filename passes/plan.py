@@ -81,9 +81,11 @@ class Plan:
         cost: CostModel,
         fallbacks: Mapping[str, Node],
         bucket_bytes: int = BUCKET_BYTES,
+        *,
+        keep: bool = False,
     ) -> None:
         self.source, self.propagated, self.cost, self.fallbacks = source, propagated, cost, fallbacks
-        self._bucket_bytes = bucket_bytes
+        self.keep, self._bucket_bytes = keep, bucket_bytes
         self._templates: dict[tuple[Hashable, ...], _Template] = {}
 
     @cached_property

@@ -6,6 +6,7 @@ import math
 from distir.errors import RunError
 
 from . import arrays, model
+from .progress import progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,12 +30,20 @@ def run(args: argparse.Namespace) -> None:
 
     if args.tolerance is not None and not 0 <= args.tolerance < math.inf:
         raise RunError(f"--tolerance must be a finite number from 0 up, not {args.tolerance}")
-    given, plan = arrays.given_inputs(args), model.compile_model(args, model.load_model(args))
-    inputs = arrays.saved_weights(args.model, parameter_names(plan.source)) | given
-    seeded = [name for name in plan.manifest.inputs if name not in inputs]
-    if args.inputs and seeded and (unknown := [name for name in given if name not in plan.manifest.inputs]):
-        raise RunError(f"missing inputs: {listed(seeded)}; the program has no input named {listed(unknown)}")
-    agreements = check(plan, inputs, seed=args.seed, tolerance=args.tolerance, kernels=args.kernels)
+    with progress() as shown:
+        given, plan = arrays.given_inputs(args), model.plan_model(args, shown)
+        inputs = arrays.saved_weights(args.model, parameter_names(plan.source)) | given
+        seeded = [name for name in plan.manifest.inputs if name not in inputs]
+        if (
+            args.inputs
+            and seeded
+            and (unknown := [name for name in given if name not in plan.manifest.inputs])
+        ):
+            raise RunError(
+                f"missing inputs: {listed(seeded)}; the program has no input named {listed(unknown)}"
+            )
+        shown.stage("running")
+        agreements = check(plan, inputs, seed=args.seed, tolerance=args.tolerance, kernels=args.kernels)
     if seeded:
         print(f"seeded inputs: {listed(seeded)}")
     for name, array, error in agreements:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
     from distir.passes import Plan
 
+    from .progress import Progress
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a .pir, .mlir or Paddle .json program; - for stdin")
@@ -66,6 +68,13 @@ def compile_model(args: argparse.Namespace, module: "ModuleOp") -> "Plan":
         cluster = load_cluster(args.cluster)
     cost = costs.cost_model(args)
     return partition(module, cost, auto=args.auto, memory=args.memory, strict=args.strict, cluster=cluster)
+
+
+def plan_model(args: argparse.Namespace, progress: "Progress") -> "Plan":
+    progress.stage("reading")
+    module = load_model(args)
+    progress.stage("planning")
+    return compile_model(args, module)
 
 
 def shard_options(plan: "Plan") -> list[str]:

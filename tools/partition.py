@@ -8,6 +8,7 @@ from typing import Any
 from distir.support import paused_gc
 
 from . import model
+from .progress import progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,20 +23,23 @@ def run(args: argparse.Namespace) -> None:
     from distir.formats.pdiparams import weights_beside
     from distir.runtime.folder import write_folder
 
-    plan = model.compile_model(args, model.load_model(args))
-    report: dict[str, Any] = plan.report.as_dict()
-    extra = {}
-    if topology := plan.cost.topology:
-        from distir.formats.cluster import mapper_bytes
-        from distir.planning.topology import Topology
+    with progress() as shown:
+        plan = model.plan_model(args, shown)
+        report: dict[str, Any] = plan.report.as_dict()
+        extra = {}
+        if topology := plan.cost.topology:
+            from distir.formats.cluster import mapper_bytes
+            from distir.planning.topology import Topology
 
-        assert isinstance(topology, Topology)
-        report["devices"] = {rank: topology.devices[rank] for rank in plan.ranks}
-        extra["mapper.bin"] = mapper_bytes(topology)
-    if args.auto:
-        report["shards"] = {name: str(port.layout) for name, port in plan.manifest.inputs.items()}
-    ranks = None if args.rank is None else [args.rank]
-    write_folder(plan, args.output, ranks, weights=weights_beside(Path(args.model)), extra=extra)
+            assert isinstance(topology, Topology)
+            report["devices"] = {rank: topology.devices[rank] for rank in plan.ranks}
+            extra["mapper.bin"] = mapper_bytes(topology)
+        if args.auto:
+            report["shards"] = {name: str(port.layout) for name, port in plan.manifest.inputs.items()}
+        ranks = None if args.rank is None else [args.rank]
+        weights = weights_beside(Path(args.model))
+        shown.stage("writing", len(ranks or plan.ranks))
+        write_folder(plan, args.output, ranks, weights=weights, extra=extra, after_rank=shown.advance)
     if args.json:
         print(json.dumps(report, indent=1))
         return

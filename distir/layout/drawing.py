@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 from html import escape
 from typing import NamedTuple
 
@@ -51,8 +52,13 @@ def describe_mesh(mesh: Mesh) -> str:
     axes = ",".join(f"{name}={n}" for name, n in zip(mesh.names, sizes)) if mesh.names else "x".join(sizes)
     if mesh.ids == tuple(range(mesh.size)):
         return axes
-    runs = [list(run) for _, run in itertools.groupby(enumerate(mesh.ids), lambda pair: pair[1] - pair[0])]
-    return f"{axes}:" + ",".join(f"{run[0][1]}-{run[-1][1]}" if run[1:] else f"{run[0][1]}" for run in runs)
+    return f"{axes}:{','.join(rank_runs(mesh.ids))}"
+
+
+def rank_runs(ranks: Iterable[int]) -> list[str]:
+    """Ranks in the order given, with `4-7` for consecutive ones."""
+    runs = [list(run) for _, run in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
+    return [f"{run[0][1]}-{run[-1][1]}" if run[1:] else f"{run[0][1]}" for run in runs]
 
 
 def _mesh_picture(mesh: Mesh) -> _Picture:

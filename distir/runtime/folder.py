@@ -6,7 +6,7 @@ import filecmp
 import hashlib
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,7 @@ def write_folder(
     *,
     weights: Path | None = None,
     extra: Mapping[str, bytes] = {},
+    after_rank: Callable[[], object] = lambda: None,
 ) -> None:
     """Write the programs of `ranks`, by default all, with a copy of the .pdiparams file `weights`.
 
@@ -58,6 +59,7 @@ def write_folder(
             data = plan.text(rank).encode()
             (stage / _rank_file(rank)).write_bytes(data)
             files[_rank_file(rank)] = _digest(data)
+            after_rank()
         parameters = parameter_names(plan.source) if weights else []
         if weights:
             _read_weights(weights, parameters)  # a file that does not fit is refused now, not at each run

@@ -1,0 +1,61 @@
+"""Finds what repeats from layer to layer, in time linear in the program."""
+
+import re
+from array import array
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+_NUMBER = re.compile(r"([0-9]+)")
+_PERIODS_TRIED = 24
+_LONGEST_PERIOD = 4096
+_LEAST_SAVED = 8
+"""A short repeat is easier to read written out."""
+
+
+def stem(name: str) -> tuple[str, ...]:
+    """What `l0_w` and `l95_w` share."""
+    return tuple(_NUMBER.split(name)[::2])
+
+
+def glob(names: Iterable[str]) -> str:
+    """Names of one stem, with a star for each number that varies."""
+    pieces = zip(*map(_NUMBER.split, set(names)))
+    return "".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces)
+
+
+class Run(NamedTuple):
+    """`period` items from `start` on, which come `times` over."""
+
+    start: int
+    period: int
+    times: int
+
+
+def runs(keys: Sequence[Hashable]) -> Iterator[Run]:
+    """Cut a sequence into repeats and the stretches between them. A period starts with the same key again."""
+    numbers: dict[Hashable, int] = {}
+    tokens = memoryview(array("i", [numbers.setdefault(key, len(numbers)) for key in keys]))
+    again, seen = [len(keys)] * len(keys), dict[int, int]()
+    for at in reversed(range(len(keys))):
+        again[at], seen[tokens[at]] = seen.get(tokens[at], len(keys)), at
+    at = done = 0
+    while at < len(keys):
+        best, later = Run(at, 1, 1), at
+        for _ in range(_PERIODS_TRIED):
+            later = again[later]
+            period, times = later - at, 1
+            if period > min(_LONGEST_PERIOD, len(keys) - later):
+                break
+            while tokens[at:later] == tokens[at + times * period : later + times * period]:
+                times += 1
+            if period * (times - 1) > best.period * (best.times - 1):
+                best = Run(at, period, times)
+        if best.period * (best.times - 1) < _LEAST_SAVED:
+            at += 1
+            continue
+        if done < at:
+            yield Run(done, at - done, 1)
+        yield best
+        at = done = at + best.period * best.times
+    if done < at:
+        yield Run(done, at - done, 1)

@@ -1,0 +1,45 @@
+"""`distir.explain`: an explanation that shows itself as text, in colour or as a page."""
+
+from html import escape
+from typing import TYPE_CHECKING
+
+from distir.passes import Explanation, Plan
+
+if TYPE_CHECKING:
+    from rich.console import Group
+
+
+class Explained(Explanation):
+    """With `everything`, the text leaves out none of the cheaper collectives and quicker ranks."""
+
+    def __init__(self, plan: Plan, everything: bool = False) -> None:
+        super().__init__(plan)
+        self.everything = everything
+
+    def html(self) -> str:
+        """One page, which loads nothing and runs no script."""
+        from .page import page
+
+        return page(self)
+
+    def __rich__(self) -> "Group":
+        from .explain_text import render
+
+        return render(self, self.everything)
+
+    def __repr__(self) -> str:
+        from .explain_text import plain
+
+        return plain(self.__rich__())
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the page's styles and the notebook's apart.
+        style = "width:100%;height:40em;border:0;resize:vertical"
+        return (
+            f'<iframe sandbox title="distir explain" style="{style}" srcdoc="{escape(self.html())}"></iframe>'
+        )
+
+
+def explain(plan: Plan, *, everything: bool = False) -> Explained:
+    """Why each collective of a plan is there. The result prints as text, and draws itself in a notebook."""
+    return Explained(plan, everything)
