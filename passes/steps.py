@@ -32,17 +32,11 @@ def fusion_key(step: Step, tensor: Tensor) -> Hashable | None:
     return step.kind, step.source.mesh, step.group_axes, tuple(step.added), reductions, tensor.dtype
 
 
-def step_roles(step: Step, tensor: Tensor) -> dict[int, Hashable] | None:
-    """A role for each rank, where the meshes that a rank is on do not settle which op it runs.
-
-    They always do: the root of a broadcast is the whole source mesh, and ops that differ from
-    rank to rank say so in their attributes.
-    """
-    return None
-
-
 def local_step(steps: Sequence[Step], tensors: Sequence[Tensor], rank: int) -> LocalStep | None:
-    """The op for one step, or for several with one `fusion_key`. None if the rank has nothing to do."""
+    """The op for one step, or for several with one `fusion_key`. None if the rank has nothing to do.
+
+    Ranks that are on the same meshes get ops that differ only in the values of their attributes.
+    """
     kind, source, target = steps[0]
     takes, gives = rank in source.mesh, rank in target.mesh
     if kind == "relabel" or not (takes or gives):

@@ -17,8 +17,8 @@ from distir.planning.traffic import least_received, peak_bytes, step_traffic, to
 
 from . import costs
 
-_MAX_ELEMENTS = 1 << 48
-"""Byte counts must stay exact in floating point."""
+_MAX_ELEMENTS = 1 << 42
+"""What one rank sends to all others must fit in 64 bits."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +56,7 @@ def _shape(text: str) -> Shape:
         )
     shape = tuple(DYNAMIC if word == "?" else int(word) for word in words)
     if len(shape) > MAX_TENSOR_DIMS or math.prod(filter(None, nominal(shape))) > _MAX_ELEMENTS:
-        raise LayoutError(f"a tensor has at most {MAX_TENSOR_DIMS} dimensions and 2**48 elements")
+        raise LayoutError(f"a tensor has at most {MAX_TENSOR_DIMS} dimensions and 2**42 elements")
     return shape
 
 

@@ -7,12 +7,14 @@ exactly when its bits are among the other's. Arrays of cuts have the tensor's di
 
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distir.layout import Layout, Mesh, Shape
 
+T = TypeVar("T", bound=np.generic)
 Bits = NDArray[np.uint64]
 Flags = NDArray[np.bool_]
 Floats = NDArray[np.float64]
@@ -44,12 +46,12 @@ def cuts_of(layout: Layout) -> tuple[int, ...]:
     return tuple(map(encode, layout.essential.dims))
 
 
-def look_up(table: NDArray[np.generic], masks: Bits) -> Floats:
-    return table.take(masks.view(np.int64))  # type: ignore[return-value]
+def look_up(table: NDArray[T], masks: Bits) -> NDArray[T]:
+    return table.take(masks.view(np.int64))  # a view spares NumPy a conversion
 
 
 def in_mesh_order(masks: Bits) -> Bits:
-    return _IN_MESH_ORDER.take(masks.view(np.int64))
+    return look_up(_IN_MESH_ORDER, masks)
 
 
 def members(cuts: Bits) -> Bits:
@@ -63,7 +65,8 @@ def used(cuts: Bits) -> Bits:
 
 
 def is_prefix(short: Bits, long: Bits) -> Flags:
-    return np.equal(short & long, short)
+    prefixes: Flags = short & long == short
+    return prefixes
 
 
 def before(cuts: Bits, stops: Bits) -> Bits:
@@ -73,7 +76,7 @@ def before(cuts: Bits, stops: Bits) -> Bits:
 
 
 def join(outer: Bits, inner: Bits) -> Bits:
-    return outer | inner << (np.bitwise_count(outer) << 3)
+    return outer | inner << (np.bitwise_count(outer) << 3).astype(np.uint64)
 
 
 def follow(cuts: Bits, guide: Bits, free: Bits) -> Bits:
@@ -83,15 +86,10 @@ def follow(cuts: Bits, guide: Bits, free: Bits) -> Bits:
 
 def travel(source: Bits, target: Bits) -> Bits:
     """The axes along which data moves: past the common prefix, in dimensions that are not just sliced."""
-    return used_by_any((source | target) & ~before(source, ~target), ~is_prefix(source, target))
-
-
-def used_by_any(cuts: Bits, chosen: Flags) -> Bits:
-    """Like `used`, for the chosen dimensions, where an axis may be listed more than once."""
-    cuts = np.bitwise_or.reduce(cuts * chosen, axis=0)
-    for width in (32, 16, 8):
-        cuts = cuts | cuts >> np.uint64(width)
-    return cuts & np.uint64(255)
+    beyond = ~before(source, ~target)
+    moving: Bits = (members(source & beyond) | members(target & beyond)) * ~is_prefix(source, target)
+    axes: Bits = np.bitwise_or.reduce(moving, axis=0)
+    return axes
 
 
 @lru_cache(maxsize=256)

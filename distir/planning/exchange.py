@@ -94,12 +94,17 @@ class Exchange:
         """For some blocks, numbered across lanes: each receiver, the elements it needs, and their sender."""
         senders, receivers = self._lanes
         replicas = senders.reshape(-1, senders.shape[2])[blocks]
-        takers = receivers[blocks // senders.shape[1]]
+        starts, stops = old[0][replicas[:, 0]], old[1][replicas[:, 0]]
+        lanes, rows = np.unique(blocks // senders.shape[1], return_inverse=True)
+        takers = receivers[lanes]
+        for dim in range(starts.shape[1]):  # on a large mesh, most receivers are far from all these blocks
+            near = (new[0][takers, dim] < stops[:, dim].max()) & (new[1][takers, dim] > starts[:, dim].min())
+            takers = takers[:, near.any(axis=0)]
+        takers = takers[rows]
         sizes = np.ones(takers.shape, np.int64)
-        for dim in range(len(self.source.dims)):
-            start = np.maximum(old[0][replicas[:, :1], dim], new[0][:, dim][takers])
-            stop = np.minimum(old[1][replicas[:, :1], dim], new[1][:, dim][takers])
-            sizes *= np.maximum(stop - start, 0)
+        for dim in range(starts.shape[1]):
+            start = np.maximum(starts[:, dim, None], new[0][:, dim][takers])
+            sizes *= np.maximum(np.minimum(stops[:, dim, None], new[1][:, dim][takers]) - start, 0)
         places = positions_in(self.source.mesh, self.target.mesh)[takers]
         holds = (places >= 0) & (self._block_of[places] == blocks[:, None])
         turns = (np.cumsum((sizes > 0) & ~holds, axis=1) - 1) % replicas.shape[1]
@@ -131,13 +136,12 @@ class Exchange:
             sends = [(new_ids[taker], box(me, taker)) for taker in takers[(sizes > 0) & (givers == me)]]
         if rank in self.target.mesh:
             me = new_ids.index(rank)
-            lane, seat = np.argwhere(receivers == me)[0]
+            lane = np.argwhere(receivers == me)[0, 0]
             firsts = senders[lane, :, 0]
             meets = np.maximum(old[0][firsts], new[0][me]) < np.minimum(old[1][firsts], new[1][me])
-            blocks = lane * len(firsts) + np.flatnonzero(meets.all(axis=1))
-            receives = [
-                (old_ids[giver], box(giver, me)) for giver in self._pieces(old, new, blocks)[2][:, seat]
-            ]
+            if len(blocks := lane * len(firsts) + np.flatnonzero(meets.all(axis=1))):
+                takers, _, givers = self._pieces(old, new, blocks)
+                receives = [(old_ids[giver], box(giver, me)) for giver in givers[takers == me]]
         return sends, receives
 
     def _staying(self, shape: Shape) -> Ints:
@@ -158,12 +162,15 @@ class Exchange:
     def sent(self, shape: Shape) -> Ints:
         """The elements that each rank of the source mesh sends to others."""
         source, target = self.source, self.target
-        if source.mesh.parts(source.idle_axes) == 1:  # an element's one holder serves all that need it
-            sent = source.sizes(shape) * target.mesh.parts(target.idle_axes)
+        holders, takers = set(source.idle_axes), set(target.idle_axes)
+        if source.mesh == target.mesh:
+            holders, takers = holders - takers, takers - holders
+        if source.mesh.parts(holders) == 1:  # an element's one holder in a lane serves all that need it
+            sent = source.sizes(shape) * target.mesh.parts(takers)
         else:
             sent = np.zeros(source.mesh.size, np.int64)
             old, new, (senders, receivers) = source.boxes(shape), target.boxes(shape), self._lanes
-            blocks, step = senders.size // senders.shape[2], max(1, _BATCH // receivers.shape[1])
+            blocks, step = senders.size // senders.shape[2], max(32, _BATCH // receivers.shape[1])
             for first in range(0, blocks, step):
                 _, sizes, givers = self._pieces(old, new, np.arange(first, min(first + step, blocks)))
                 np.add.at(sent, givers.ravel(), sizes.ravel())

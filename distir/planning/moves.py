@@ -93,24 +93,35 @@ def _may_travel(shape: Shape, source: Side, target: Side) -> Flags:
     return travels
 
 
+def _lacking_first(shape: Shape, source: Side, target: Side) -> tuple[Floats, Floats, Flags]:
+    """On one mesh: the largest new box, the most that a rank lacks, and where that is only a guess."""
+    whole = np.array(shape, np.float64).reshape(-1, 1, 1)
+    old, new = whole / bits.parts(source.mesh, source.cuts), whole / bits.parts(target.mesh, target.cuts)
+    old_extents, new_extents = np.ceil(old), np.ceil(new)
+    shared = source.cuts & target.cuts
+    sliced = shared == source.cuts
+    # Two lists that part ways leave some rank with nothing that it needs.
+    parted = ~sliced & (shared != target.cuts)
+    apart = parted.any(axis=0)
+    needed = new_extents.prod(axis=0)
+    lacking = needed - np.minimum(old_extents, new_extents).prod(axis=0) * ~apart
+    old_uneven, new_uneven = old != old_extents, new != new_extents
+    unsure = (old_uneven & ~sliced).any(axis=0) & ~apart
+    if new_uneven.any():  # that rank's box may be a small one, if the axis at the fork also cuts unevenly
+        beyond = source.cuts & ~target.cuts
+        fork = bits.members(beyond & -beyond)
+        in_doubt = new_uneven & (fork & bits.used(target.cuts * new_uneven) != 0)
+        unsure |= apart & ~(parted & ~in_doubt).any(axis=0)
+    return needed, lacking, unsure
+
+
 def _lacking(shape: Shape, source: Side, target: Side) -> Floats:
     """The elements that the worst-placed rank lacks."""
-    whole = np.array(shape, np.float64).reshape(-1, 1, 1)
-    new_parts = bits.parts(target.mesh, target.cuts)
-    new = np.ceil(whole / new_parts)
-    needed = new.prod(axis=0)
     if source.mesh == target.mesh:
-        # With even chunks, two lists that part ways leave some rank with nothing that it needs.
-        old_parts = bits.parts(source.mesh, source.cuts)
-        old = np.ceil(whole / old_parts)
-        shared = source.cuts & target.cuts
-        sliced = shared == source.cuts
-        held = np.minimum(old, new).prod(axis=0) * (sliced | (shared == target.cuts)).all(axis=0)
-        lacking = needed - held
-        uneven = (old * old_parts != whole).any(axis=0) | (new * new_parts != whole).any(axis=0)
-        unsure = uneven & ~sliced.all(axis=0)
+        needed, lacking, unsure = _lacking_first(shape, source, target)
     else:
-        lacking = needed + np.zeros(np.broadcast_shapes(source.cuts.shape[1:], source.kept.shape))
+        needed = largest_extents(shape, target.mesh, target.cuts).prod(axis=0)
+        lacking = needed + np.zeros(source.kept.shape)
         unsure = np.full(lacking.shape, positions_in(source.mesh, target.mesh)[0] >= 0)
     for ranks in _samples(source.mesh, target.mesh) if unsure.any() else ():
         found = _lacking_among(ranks, shape, _select(source, unsure), _select(target, unsure))
@@ -118,7 +129,7 @@ def _lacking(shape: Shape, source: Side, target: Side) -> Floats:
         unsure &= lacking < needed  # no rank can lack more than the largest box
         if not unsure.any():
             break
-    return lacking  # type: ignore[no-any-return]
+    return lacking
 
 
 def _select(side: Side, chosen: Flags) -> Side:
@@ -133,7 +144,7 @@ def _samples(source: Mesh, target: Mesh) -> tuple[NDArray[np.intp], ...]:
     last = np.array(target.shape)[:, None] - 1
     likely = ((target.coordinates == 0) | (target.coordinates == last)).all(axis=0)
     likely[positions_in(source, target).argmin()] = True
-    return (everyone[likely], everyone) if 4 * likely.sum() <= target.size else (everyone,)
+    return (everyone[likely], everyone) if 8 * likely.sum() <= target.size else (everyone,)
 
 
 def _spans(n: int, mesh: Mesh, cuts: Bits, places: NDArray[np.intp]) -> tuple[Floats, Floats]:

@@ -39,7 +39,9 @@ def refusal(source: Pending, target: Pending, dtype: str) -> str | None:
 
 
 @lru_cache(maxsize=1 << 14)
-def terms(source: Pending, source_mesh: Shape, target: Pending, target_mesh: Shape, dtype: str) -> Terms:
+def terms(
+    source: Pending, target: Pending, source_mesh: Shape, target_mesh: Shape, dtype: str, may_pad: bool
+) -> Terms:
     old, new = dict(source), dict(target)
     any_order = commute({*old.values(), *new.values()}, dtype)
     if source_mesh != target_mesh:
@@ -52,7 +54,7 @@ def terms(source: Pending, source_mesh: Shape, target: Pending, target_mesh: Sha
         common = takewhile(lambda pair: pair[0] == pair[1], zip(source, target))
         source_kept = target_kept = {axis for (axis, _), _ in common}
     made = [axis for axis in new if axis not in target_kept]
-    padded = [axis for axis in made if new[axis] == "sum"] if commute(set(new.values()), dtype) else []
+    padded = [axis for axis in made if new[axis] == "sum" and may_pad and commute(set(new.values()), dtype)]
     runs = groupby((axis for axis in reversed(old) if axis not in source_kept), old.get)
     return Terms(
         mask_of(source_kept), mask_of(target_kept), mask_of(padded), tuple(mask_of(run) for _, run in runs)

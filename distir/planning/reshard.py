@@ -13,7 +13,7 @@ from distir.planning.cost import CostModel
 from distir.planning.cuts import Bits, Floats
 from distir.planning.moves import positions_in
 from distir.planning.pending import refusal
-from distir.planning.routes import Route, Routes, Way, cheapest, spreads
+from distir.planning.routes import Routes, cheapest, is_empty, spreads
 from distir.planning.step import LOCAL_KINDS, Step
 
 __all__ = ["ReshardPlan", "Step", "plan_reshard", "reshard_seconds"]
@@ -72,11 +72,11 @@ def _plan(
         raise LayoutError(reason)
     if source == target:
         return ReshardPlan((), 0.0)
-    if 0 in shape and DYNAMIC not in shape:
+    if is_empty(tensor):
         return ReshardPlan((Step("slice", source, target),), 0.0)
-    if spreads(tensor, source, target):
-        return ReshardPlan((Step("partial", source, target),), 0.0)
     stops, seconds = _best(tensor, source.essential, target.essential, cost)
+    if seconds and spreads(tensor, source, target):
+        return ReshardPlan((Step("partial", source, target),), 0.0)
     if cost.topology is not None and source.pending and source.mesh == target.mesh:
         old, new = _refined(shape, source, cost), _refined(shape, target, cost)
         if old and new and (staged := _best(tensor, old.essential, new.essential, cost))[1] * _TIE < seconds:
@@ -103,11 +103,11 @@ _Stop = tuple[str, Layout]
 
 
 def _best(tensor: Tensor, source: Layout, target: Layout, cost: CostModel) -> tuple[list[_Stop], float]:
-    routes = list(Routes(tensor, [source], [target], cost))
-    least = min(route.seconds.item() for route in routes)
-    route = next(route for route in routes if route.seconds.item() <= least * _TIE)
+    routes = Routes(tensor, [source], [target], cost)
+    least = float(routes.seconds.min())
+    row = int(np.argmax(routes.seconds <= least * _TIE))
     stops, layout = [], source
-    for kind, after in _stops(tensor, source, target, route):
+    for kind, after in _stops(tensor, source, target, routes, row):
         if after != layout:
             stops.append((kind, after))
             layout = after
@@ -118,16 +118,17 @@ def _dims(cuts: Bits) -> tuple[tuple[int, ...], ...]:
     return tuple(map(bits.decode, cuts.ravel().tolist()))
 
 
-def _stops(tensor: Tensor, layout: Layout, target: Layout, route: Route) -> Iterator[_Stop]:
-    for way, axes, cuts in route.stages:
-        pending = tuple((axis, kind) for axis, kind in layout.pending if not axes.item() >> axis & 1)
-        reduced = Layout(layout.mesh, _dims(cuts), pending)
+def _stops(tensor: Tensor, layout: Layout, target: Layout, routes: Routes, row: int) -> Iterator[_Stop]:
+    for scatters, axes, cuts in routes.stages:
+        pending = tuple((axis, kind) for axis, kind in layout.pending if not axes.item(row) >> axis & 1)
+        reduced = Layout(layout.mesh, _dims(cuts[:, row]), pending)
         yield "slice", _sliced_towards(layout, reduced)
-        yield "all_reduce" if way is Way.ALL_REDUCE else "reduce_scatter", reduced
+        yield "reduce_scatter" if scatters.item(row) else "all_reduce", reduced
         layout = reduced
-    kept = bits.axes_of(route.landing.kept.item())
-    landing = Layout(target.mesh, _dims(route.landing.cuts), _carried(layout, kept))
-    if route.travels.item():
+    _, cuts, kept = routes.landing
+    dims = _dims(np.broadcast_to(cuts, (len(cuts), *kept.shape))[:, row])
+    landing = Layout(target.mesh, dims, _carried(layout, bits.axes_of(kept.item(row))))
+    if routes.travels.item(row):
         yield from _move(tensor.shape, layout, landing)
     else:
         yield "relabel" if _same_boxes(tensor.shape, layout, landing) else "slice", landing

@@ -1,11 +1,10 @@
 """The few ways to reshard that can be cheapest, built and priced for many pairs of layouts at once.
 
 A route reduces what cannot stay pending, makes one move, and then makes new pending axes for free.
-Reducing comes first because it never grows the data. Arrays end in [sources, targets].
+Reducing comes first because it never grows the data. Arrays end in [routes, targets].
 """
 
-from collections.abc import Iterator, Sequence
-from enum import Enum, auto
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -20,34 +19,46 @@ from distir.planning.moves import Side, collective_seconds, largest_extents, lin
 from distir.planning.pending import Pending, commute, refusal, terms
 
 _ASTRAY = 1.25
-"""How much padding a cut may waste before it is better put where it leads away from the target."""
+"""How much a cut may waste on uneven chunks before it is better put where it leads away from the target."""
+_BATCH = 4096
+"""Pairs priced at a time: few enough for their arrays to stay in the processor's cache."""
 
 
-class Way(Enum):
-    """How to reduce. Each way first takes the slices that lead towards the target.
+class _Way(NamedTuple):
+    """How to reduce. Every way first takes the slices that lead towards the target."""
 
-    The cost is linear in the inverse of the number of other slices, so all or none of them is best.
-    """
-
-    ALL_REDUCE = auto()
-    SCATTER = auto()
-    SLICE_AND_SCATTER = auto()
+    scatters: bool
+    slices_all: bool
+    """Whether to slice along the other replicated axes too. The cost is linear in the inverse of the
+    number of slices, so all or none of them is best."""
+    staged: bool
+    """Whether to scatter along fast links first, which leaves less for the slow ones to carry."""
 
 
 class Stage(NamedTuple):
-    """One reduction, and the cuts that it leaves."""
+    """One reduction along `axes`, which may be none, and the cuts that it leaves."""
 
-    way: Way
+    scatters: Flags
     axes: Bits
     cuts: Bits
 
 
-class Route(NamedTuple):
-    seconds: Floats
-    stages: list[Stage]
-    landing: Side
-    """Where the move ends."""
-    travels: Flags
+@lru_cache(maxsize=1 << 14)
+def _ways(source: Layout, dtype: str, may_stage: bool) -> tuple[_Way, ...]:
+    """Ways with fewer collectives come first, so that they win ties."""
+    source = source.essential
+    ways = [_Way(False, False, False)]
+    if source.pending and source.dims:
+        ways.append(_Way(True, False, False))
+        if source.mesh.parts(source.idle_axes) > 1:
+            ways.append(_Way(True, True, False))
+        if (
+            may_stage
+            and len(source.pending) > 1
+            and all(commute({kind}, dtype) for _, kind in source.pending)
+        ):
+            ways += [way._replace(staged=True) for way in ways]
+    return tuple(ways)
 
 
 def _distinct(layouts: Sequence[Layout]) -> tuple[list[Pending], list[int]]:
@@ -71,93 +82,105 @@ def _fast_axes(cost: CostModel, mesh: Mesh) -> Bits:
     return np.array(table, np.uint64)
 
 
-def _place(shape: Shape, mesh: Mesh, cuts: Bits, guide: Bits, inner: Bits) -> Bits:
-    """Add the cuts `inner` to the dimension that they divide best."""
+def _guide(mesh: Mesh, other: Mesh, axes: Bits) -> Bits:
+    """Axes of the other end's mesh, or none where they mean something else on this one."""
+    return axes if mesh.shape == other.shape else np.zeros_like(axes)
+
+
+def _place(shape: Shape, mesh: Mesh, cuts: Bits, inner: Bits, other: Mesh, other_cuts: Bits) -> Bits:
+    """Add the cuts `inner` to the dimension that they divide best, and that suits the other end."""
     if not shape or not inner.any():
         return cuts
+    if mesh.shape == other.shape:
+        suits = bits.is_prefix(other_cuts, cuts)
+    else:
+        suits = bits.parts(other, other_cuts) > bits.parts(mesh, cuts)
     extents = largest_extents(tuple(max(n, 1) for n in shape), mesh, cuts)
     left = np.ceil(extents / bits.parts(mesh, inner)) / extents
     outer_first = 1 + 1e-9 * np.arange(len(shape)).reshape(-1, 1, 1)
-    score = left * np.where(bits.is_prefix(guide, cuts), outer_first, _ASTRAY * outer_first)
+    score = left * np.where(suits, outer_first, _ASTRAY * outer_first)
     return bits.join(cuts, inner * (score == score.min(axis=0)))
 
 
 class Routes:
-    """The routes from each of some layouts on one mesh to each of some layouts on another, or the same."""
+    """Every route from some layouts on one mesh to some layouts on another, or on the same.
+
+    The routes of source i start at row `firsts[i]`. `landing` is where each move ends.
+    """
 
     def __init__(
         self, tensor: Tensor, sources: Sequence[Layout], targets: Sequence[Layout], cost: CostModel
     ) -> None:
-        self.tensor, self.shape, self.cost = tensor, nominal(tensor.shape), cost
-        self.mesh, target_mesh = sources[0].mesh, targets[0].mesh
+        self._tensor, self._shape = tensor, nominal(tensor.shape)
+        self._mesh = mesh = sources[0].mesh
+        self._target_mesh, self._target = targets[0].mesh, _cuts(targets)[:, None, :]
+
+        ways = [_ways(source, tensor.dtype, cost.topology is not None) for source in sources]
+        counts = np.array(list(map(len, ways)))
+        self.firsts = np.cumsum(counts) - counts
+        scatters, slices_all, staged = np.array([way for each in ways for way in each]).T[:, :, None]
+        source_kept, target_kept, self._padded, *reduced = self._terms(sources, targets).repeat(
+            counts, axis=1
+        )
+
+        cuts, pending = _cuts(sources).repeat(counts, axis=1)[:, :, None], source_kept | sum(reduced)
+        self.stages: list[Stage] = []
+        spent = []
+        for axes in reduced:
+            fast = _fast_axes(cost, mesh)[axes] * staged if staged.any() else None
+            parts = [(scatters, axes)] if fast is None else [(staged, fast), (scatters, axes & ~fast)]
+            for scatter, part in parts:
+                cuts = self._cuts_after(cuts, part, part * scatter, pending, slices_all)
+                pending = pending & ~part
+                self.stages.append(Stage(scatter, part, cuts))
+                spent.append(collective_seconds(cost, mesh, part, self._received(self.stages[-1])))
+        self.landing = Side(self._target_mesh, self._landing(cuts), target_kept)
+        moving, self.travels = price_moves(tensor, Side(mesh, cuts, source_kept), self.landing, cost)
+        self.seconds: Floats = sum(spent, moving)
+
+    def _terms(self, sources: Sequence[Layout], targets: Sequence[Layout]) -> Bits:
+        """The fields of each pair's `Terms`, the sets to reduce filled up with empty ones."""
         (olds, rows), (news, columns) = _distinct(sources), _distinct(targets)
-        table = [[terms(a, self.mesh.shape, b, target_mesh.shape, tensor.dtype) for b in news] for a in olds]
-        depth = max(len(entry.reduced) for row in table for entry in row)
-        flat = [[(*entry[:3], *entry.reduced, *[0] * depth)[: 3 + depth] for entry in row] for row in table]
-        fields = np.array(flat, np.uint64).transpose(2, 0, 1).take(rows, axis=1).take(columns, axis=2)
-        source_kept, target_kept, self.padded, *self.reduced = fields
-        if DYNAMIC in tensor.shape:  # a rank cannot tell from its own part how far to pad
-            self.padded = np.zeros_like(self.padded)
-        self.source = Side(self.mesh, _cuts(sources)[:, :, None], source_kept)
-        self.target = Side(target_mesh, _cuts(targets)[:, None, :], target_kept)
-        self.axes_match = self.mesh.shape == target_mesh.shape
-        self.may_stage = all(commute({kind}, tensor.dtype) for old in olds for _, kind in old)
+        meshes, dtype = (self._mesh.shape, self._target_mesh.shape), self._tensor.dtype
+        may_pad = DYNAMIC not in self._tensor.shape  # or a rank could not tell from its part how far to pad
+        table = [terms(old, new, *meshes, dtype, may_pad) for old in olds for new in news]
+        depth = max(len(entry.reduced) for entry in table)
+        flat = np.array(
+            [(*entry[:3], *entry.reduced, *[0] * depth)[: 3 + depth] for entry in table], np.uint64
+        )
+        return flat.T.reshape(-1, len(olds), len(news)).take(rows, axis=1).take(columns, axis=2)
 
-    def __iter__(self) -> Iterator[Route]:
-        """Routes with fewer collectives come first, so that they win ties."""
-        if not self.reduced:
-            yield self._route([])
-            return
-        for way in Way if self.shape else [Way.ALL_REDUCE]:
-            yield self._route([(way, axes) for axes in self.reduced])
-        if self.cost.topology is None or not self.shape or not self.may_stage:
-            return
-        # Scattering along fast links first leaves less for the slow ones to carry.
-        fast = [_fast_axes(self.cost, self.mesh)[axes] for axes in self.reduced]
-        for way in Way if any(axes.any() for axes in fast) else ():
-            first = Way.SCATTER if way is Way.ALL_REDUCE else way
-            pairs = [[(first, quick), (way, axes & ~quick)] for axes, quick in zip(self.reduced, fast)]
-            yield self._route([stage for pair in pairs for stage in pair])
-
-    def _route(self, reductions: list[tuple[Way, Bits]]) -> Route:
-        cuts, stages, spent = self.source.cuts, [], []
-        pending = self.source.kept | sum(self.reduced)
-        for way, axes in reductions:
-            cuts, received = self._reduce(way, cuts, axes, pending)
-            pending = pending & ~axes
-            stages.append(Stage(way, axes, cuts))
-            spent.append(collective_seconds(self.cost, self.mesh, axes, received))
-        landing = self._landing(cuts)
-        seconds, travels = price_moves(self.tensor, self.source._replace(cuts=cuts), landing, self.cost)
-        return Route(sum(spent, seconds), stages, landing, travels)
-
-    def _reduce(self, way: Way, cuts: Bits, axes: Bits, pending: Bits) -> tuple[Bits, Floats]:
-        """The cuts after a reduction along `axes`, and the bytes that it brings the busiest rank."""
-        mesh, guide = self.mesh, self.target.cuts * np.uint64(self.axes_match)
+    def _cuts_after(self, cuts: Bits, axes: Bits, scattered: Bits, pending: Bits, slices_all: Flags) -> Bits:
+        mesh, other = self._mesh, self._target_mesh
         real = np.uint64(bits.mask_of(axis for axis, n in enumerate(mesh.shape) if n > 1))
         idle = (real & ~(pending | bits.used(cuts))) * (axes != 0)
-        scattered = axes * np.uint64(way is not Way.ALL_REDUCE)
-        cuts = bits.follow(cuts, guide, idle | scattered)
+        cuts = bits.follow(cuts, _guide(mesh, other, self._target), idle | scattered)
         unused = ~bits.used(cuts)
-        sliced = idle if way is Way.SLICE_AND_SCATTER else idle & self.padded * np.uint64(self.axes_match)
+        sliced = np.where(slices_all, idle, idle & _guide(mesh, other, self._padded))
         inner = bits.join(bits.in_mesh_order(sliced & unused), bits.in_mesh_order(scattered & unused))
-        cuts = _place(self.shape, mesh, cuts, guide, inner)
-        shard = largest_extents(self.shape, mesh, cuts).prod(axis=0) * ITEM_SIZES[self.tensor.dtype]
-        n = bits.look_up(bits.group_sizes(mesh.shape), axes)
-        return cuts, np.ceil(2 * (n - 1) * shard / n) if way is Way.ALL_REDUCE else (n - 1) * shard
+        return _place(self._shape, mesh, cuts, inner, other, self._target)
 
-    def _landing(self, held: Bits) -> Side:
+    def _received(self, stage: Stage) -> Floats:
+        """The bytes that a reduction brings the busiest rank."""
+        elements: Floats = largest_extents(self._shape, self._mesh, stage.cuts).prod(axis=0)
+        n = bits.look_up(bits.group_sizes(self._mesh.shape), stage.axes)
+        others = (n - 1) * elements * ITEM_SIZES[self._tensor.dtype]
+        return np.where(stage.scatters, others, np.ceil(2 * others / n))
+
+    def _landing(self, held: Bits) -> Bits:
         """The target, split further along its new sums: what a rank will pad with zeros need not come."""
-        if not self.padded.any():
-            return self.target
-        guide = held * np.uint64(self.axes_match)
-        cuts = bits.follow(self.target.cuts, guide, self.padded)
-        rest = self.padded & ~bits.used(cuts)
-        if self.mesh == self.target.mesh:
+        if not self._padded.any():
+            return self._target
+        cuts = bits.follow(self._target, _guide(self._target_mesh, self._mesh, held), self._padded)
+        rest = self._padded & ~bits.used(cuts)
+        if self._mesh == self._target_mesh:
             rest *= ~bits.is_prefix(held, cuts).all(axis=0)
-        return self.target._replace(
-            cuts=_place(self.shape, self.target.mesh, cuts, guide, bits.in_mesh_order(rest))
-        )
+        return _place(self._shape, self._target_mesh, cuts, bits.in_mesh_order(rest), self._mesh, held)
+
+
+def is_empty(tensor: Tensor) -> bool:
+    """Whether every rank knows its new shard without being told anything."""
+    return 0 in tensor.shape and DYNAMIC not in tensor.shape
 
 
 def spreads(tensor: Tensor, source: Layout, target: Layout) -> bool:
@@ -176,20 +199,18 @@ def cheapest(tensor: Tensor, sources: Sequence[Layout], targets: Sequence[Layout
     """The seconds of the best route for each pair, or infinity where there is none."""
     seconds = np.zeros((len(sources), len(targets)))
     (olds, rows), (news, columns) = _distinct(sources), _distinct(targets)
-    if 0 not in tensor.shape or DYNAMIC in tensor.shape:
-        # Sources with nothing pending have one route, and keep their arrays small.
-        batches: dict[tuple[bool, bool], list[int]] = {}
-        styles = [(bool(old), all(commute({kind}, tensor.dtype) for _, kind in old)) for old in olds]
-        for at, row in enumerate(rows):
-            batches.setdefault(styles[row], []).append(at)
-        for batch in batches.values():
-            routes = Routes(tensor, [sources[at] for at in batch], targets, cost)
-            seconds[batch] = np.minimum.reduce([route.seconds for route in routes])
+    # A batch of sources with nothing pending skips most of the work.
+    order = sorted(range(len(sources)), key=lambda at: len(olds[rows[at]]))
+    step = max(1, _BATCH // len(targets))
+    for first in () if is_empty(tensor) else range(0, len(order), step):
+        batch = order[first : first + step]
+        routes = Routes(tensor, [sources[at] for at in batch], targets, cost)
+        seconds[batch] = np.minimum.reduceat(routes.seconds, routes.firsts)
     if sources[0].mesh != targets[0].mesh:
         old_samples, new_samples = dict(zip(rows, sources)), dict(zip(columns, targets))
         free = [[spreads(tensor, a, b) for b in new_samples.values()] for a in old_samples.values()]
         seconds[np.array(free)[np.ix_(rows, columns)]] = 0
-    if any(refusal((), new, tensor.dtype) for new in news):
+    if any(refusal((), new, tensor.dtype) for new in news if new):
         refused = [[refusal(old, new, tensor.dtype) is not None for new in news] for old in olds]
         seconds[np.array(refused)[np.ix_(rows, columns)]] = np.inf
     return seconds

@@ -64,7 +64,7 @@ def total_traffic(steps: Sequence[Step], tensor: Tensor) -> Traffic:
     )
     ranks, seats = np.unique(each[0], return_inverse=True)
     totals = np.zeros((3, len(ranks)), np.int64)
-    np.add.at(totals, (slice(None), seats), each[1:])
+    np.add.at(totals.T, seats, each[1:].T)
     return Traffic(ranks, *totals)
 
 
