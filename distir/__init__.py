@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from distir.ops.rule import Rule as Rule
     from distir.passes import Plan as Plan
     from distir.passes import annotate as annotate
-    from distir.passes import check_op as check_op
     from distir.passes import partition as partition
+    from distir.passes.checker import check_op as check_op  # type: ignore[import-not-found, unused-ignore]
     from distir.planning.cost import CostModel as CostModel
     from distir.planning.reshard import plan_reshard as plan_reshard
     from distir.runtime.session import Session as Session

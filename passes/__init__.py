@@ -1,7 +1,6 @@
 """The passes, and the pipeline that joins them."""
 
 from .annotate import annotate, parse_shards
-from .checker import check_op
 from .explanation import Collective, Explanation, Move, Reason, Sites
 from .explanation_causes import Force
 from .pipeline import partition
@@ -18,7 +17,6 @@ __all__ = [
     "Reason",
     "Sites",
     "annotate",
-    "check_op",
     "parse_shards",
     "partition",
 ]
