@@ -1,7 +1,5 @@
 """Decides the mesh on which each op runs, and which values are local to a rank."""
 
-from collections.abc import Iterable
-
 from distir.errors import CompileError
 from distir.graph.nodes import (
     FROM_LOCAL,
@@ -15,6 +13,7 @@ from distir.graph.nodes import (
     uses,
 )
 from distir.layout import Mesh
+from distir.layout.mesh import enclosing
 
 
 def is_constant(node: Node) -> bool:
@@ -22,13 +21,6 @@ def is_constant(node: Node) -> bool:
     if len(node.results) != 1 or not isinstance(result := node.results[0], Value):
         return False
     return result.tensor.value is not None and all(v.tensor.value is not None for v in leaves(node.operands))
-
-
-def enclosing(meshes: Iterable[Mesh]) -> Mesh:
-    """A mesh of every rank of `meshes`: one of them if possible."""
-    distinct = list(dict.fromkeys(meshes))
-    ranks = {rank for mesh in distinct for rank in mesh.ids}
-    return next((mesh for mesh in distinct if mesh.size == len(ranks)), None) or Mesh(sorted(ranks))
 
 
 class Placing:

@@ -12,7 +12,7 @@ from distir.errors import CompileError
 from distir.formats.pir import format_attribute, to_pir
 from distir.graph.nodes import Block, Node, Word, leaves, port
 from distir.graph.writer import write
-from distir.layout import Tensor
+from distir.layout import Mesh, Tensor
 from distir.planning.cost import CostModel
 from distir.runtime.manifest import Manifest, Port
 from distir.support import paused_gc
@@ -94,11 +94,13 @@ class Plan:
             return fuse(box(self.propagated, self.cost), self._bucket_bytes)
 
     @cached_property
+    def _meshes(self) -> list[Mesh]:
+        return meshes_of(self.boxed)
+
+    @cached_property
     def _traits(self) -> list[Mapping[int, Hashable]]:
         """What tells ranks apart: the meshes that they are on, and their uneven shards."""
-        traits: list[Mapping[int, Hashable]] = [
-            dict.fromkeys(mesh.ids, True) for mesh in meshes_of(self.boxed)
-        ]
+        traits: list[Mapping[int, Hashable]] = [dict.fromkeys(mesh.ids, True) for mesh in self._meshes]
         values = {(v.tensor.shape, v.layout) for node in self.boxed.walk() for v in leaves(node.results)}
         for shape, layout in values:
             if layout and not layout.is_even(shape):
@@ -136,19 +138,14 @@ class Plan:
         """Each rank's work, traffic and peak memory."""
         loads = {}
         with paused_gc():
-            rates = {
-                rank: rate
-                for mesh in meshes_of(self.boxed)
-                for rate in [self.cost.rate(mesh)]
-                for rank in mesh.ids
-            }
-            for rank, (count, received, sent, seconds) in zip(
-                self.ranks, traffic_of(self.boxed, self.ranks, self.cost)
-            ):
+            rates: dict[int, float] = {}
+            for mesh in self._meshes:
+                rates |= dict.fromkeys(mesh.ids, self.cost.rate(mesh))
+            traffic = traffic_of(self.boxed, self.ranks, self.cost)
+            for rank, (count, received, sent, seconds) in zip(self.ranks, traffic):
                 work = self._template(rank).work
-                loads[rank] = Load(
-                    count, received, sent, work.flops, work.peak_bytes, seconds + work.flops / rates[rank]
-                )
+                seconds += work.flops / rates[rank]
+                loads[rank] = Load(count, received, sent, work.flops, work.peak_bytes, seconds)
         return loads
 
     @cached_property

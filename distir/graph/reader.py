@@ -16,6 +16,7 @@ from distir.graph.nodes import (
     DATA,
     INPUT_NAMES,
     OUTPUT_NAMES,
+    RESHARD,
     SHADOW_OUTPUT,
     WHILE,
     Block,
@@ -25,8 +26,10 @@ from distir.graph.nodes import (
     Value,
     Word,
     leaves,
+    port,
 )
-from distir.layout import Tensor
+from distir.layout import Layout, Tensor
+from distir.layout.mesh import enclosing
 from distir.ops.analysis import call_of, fold, overwritten
 from distir.ops.registry import lookup
 from distir.support import paused_gc
@@ -38,11 +41,6 @@ def read(module: ModuleOp) -> Block:
     """The module's graph. Each input that an in-place op overwrites gets an output with `state:true`."""
     with paused_gc():
         return _Reader().program(module)
-
-
-def read_program(module: ModuleOp) -> tuple[Block, dict[str, Value]]:
-    block = read(module)
-    return block, {name: leaves(node.operands)[0] for name, node in block.state().items()}
 
 
 def _slot(type_: Attribute) -> Slot:
@@ -62,6 +60,7 @@ class _Reader:
         self.slots: dict[SSAValue, Slot] = {}
         self.successor: dict[Value, Value] = {}
         self.shared_attrs: dict[tuple[Any, ...], tuple[Mapping[str, Any], Any]] = {}
+        self.ports: dict[tuple[str, bool, bool], Node] = {}
         self.root = Block()
         self.random_ops = 0
         self.any_rounded = False
@@ -72,7 +71,6 @@ class _Reader:
             self.function(ops[0])
         else:
             self.fill(block, ops)
-        self.check_names()
         stated = block.state()
         for name, node in block.inputs().items():
             if (first := leaves(node.results)[0]) in self.successor and name not in stated:
@@ -100,19 +98,23 @@ class _Reader:
         block.nodes += [Node(SHADOW_OUTPUT, [v], [], {"output_name": n}) for n, v in zip(names, block.yields)]
         block.yields = []
 
-    def check_names(self) -> None:
-        seen = set()
-        for node in self.root.nodes:
-            if key := INPUT_NAMES.get(node.name) or OUTPUT_NAMES.get(node.name):
-                is_input = node.name in INPUT_NAMES
-                name, tensors = node.attrs.get(key), node.results if is_input else node.operands
-                if not isinstance(name, str) or len(tensors) != 1 or not isinstance(tensors[0], Value):
-                    raise CompileError(f"{node.name} needs one tensor and the string `{key}`", node.location)
-                if (identity := (name, is_input, "state" in node.attrs)) in seen:
-                    raise CompileError(
-                        f"two {'in' if is_input else 'out'}puts are named {name!r}", node.location
-                    )
-                seen.add(identity)
+    def port(self, node: Node) -> Node:
+        """Check an input or output. Paddle declares an input again on each further mesh that uses it."""
+        is_input = node.name in INPUT_NAMES
+        key = INPUT_NAMES[node.name] if is_input else OUTPUT_NAMES[node.name]
+        name, tensors = node.attrs.get(key), node.results if is_input else node.operands
+        if not isinstance(name, str) or len(tensors) != 1 or not isinstance(value := tensors[0], Value):
+            raise CompileError(f"{node.name} needs one tensor and the string `{key}`")
+        first = self.ports.setdefault((name, is_input, "state" in node.attrs), node)
+        if first is node:
+            return node
+        held = port(first)
+        if not is_input or held.tensor != value.tensor or not (held.layout and value.layout):
+            raise CompileError(f"two {'in' if is_input else 'out'}puts are named {name!r}")
+        if held.layout.is_replicated and value.layout.is_replicated:
+            first.mesh = enclosing([held.layout.mesh, value.layout.mesh])
+            held.layout = Layout.replicated(first.mesh, held.ndim)
+        return Node(RESHARD, [held], [value], {}, None, None, node.location)
 
     def latest(self, value: Value) -> Value:
         while value in self.successor:
@@ -164,6 +166,10 @@ class _Reader:
                 node = Node(name, operands, self.define(op.results), attrs, mesh, op, locate(op))
                 try:
                     self.complete(node, op)
+                    if name in INPUT_NAMES or name in OUTPUT_NAMES:
+                        if block is not self.root:
+                            raise CompileError(f"{name} must stand outside every branch and loop")
+                        node = self.port(node)
                 except DistirError as error:
                     error.location = error.location or node.location
                     raise
@@ -189,6 +195,9 @@ class _Reader:
         if entry and entry.fold and (known := fold(call_of(node))) is not None:
             for value in leaves(node.results[:1]):
                 value.tensor = value.tensor._replace(value=known)
+        if entry and entry.echoes:
+            for result, operand in entry.echoes.items():
+                self.slots.update(zip(op.results[result : result + 1], node.operands[operand:]))
         if entry and entry.dtypes:
             for slot, dtype in zip(node.results, entry.dtypes(call_of(node))):
                 for value in leaves([slot]):

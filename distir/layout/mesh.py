@@ -119,3 +119,10 @@ class Mesh:
 
     def __repr__(self) -> str:
         return f"Mesh({self.grid.tolist()}{f', names={self.names}' if self.names else ''})"
+
+
+def enclosing(meshes: Iterable[Mesh]) -> Mesh:
+    """A mesh of every rank of `meshes`: one of them if possible."""
+    distinct = list(dict.fromkeys(meshes))
+    ranks = {rank for mesh in distinct for rank in mesh.ids}
+    return next((mesh for mesh in distinct if mesh.size == len(ranks)), None) or Mesh(sorted(ranks))

@@ -134,6 +134,10 @@ def factors_of(call: Call, rule: Rule | None) -> Factors:
             if name:
                 # A diagonal cannot be split: an axis cuts one dimension of a tensor at most.
                 sizes.setdefault(name, set()).update({n} if labels.count(name) == 1 else {n, 1})
+    for _, tensor, dims in results:
+        for dim, n in zip(dims or (), tensor.shape):
+            if n == DYNAMIC and isinstance(dim, tuple):  # the rule may know a size that the type leaves open
+                sizes[dim[0]].add(dim[1])
     units: dict[str, int] = {}
     for name, seen in sizes.items():
         if len(seen) > 1:
