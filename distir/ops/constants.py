@@ -24,6 +24,7 @@ from distir.ops.patterns import (
     fold_integers,
     ints,
     known,
+    local_shape,
     moving,
     shape_operand,
 )
@@ -102,7 +103,7 @@ def _define_shaped(name: str, kernel: Any, at: int) -> None:
         shape = shape_operand(call, at)
         return Rule([], [shape if DYNAMIC in shape else dims_of(shape)])
 
-    define(name, kernel, rule, localize=lambda _, local: {at: declared_shape(local)})
+    define(name, kernel, rule, localize=lambda call, local: {at: local_shape(shape_operand(call, at), local)})
 
 
 def _full_with_tensor(value: Array, shape: Array, *, dtype: str) -> Array:

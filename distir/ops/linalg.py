@@ -184,10 +184,8 @@ def _contract(inputs: Sequence[str], output: str, operands: Sequence[Array]) -> 
     return np.einsum(f"{','.join(inputs)}->{output}", *operands, optimize=large)
 
 
-def _einsum(operands: list[Array], *, equation: str) -> tuple[Any, ...]:
-    """Paddle's other results are a cache, and the operands again for the gradient op."""
-    result = _contract(*_labels(equation, [operand.ndim for operand in operands]), operands)
-    return result, [np.empty(0, operand.dtype) for operand in operands], operands
+def _einsum(operands: list[Array], *, equation: str) -> Any:
+    return _contract(*_labels(equation, [operand.ndim for operand in operands]), operands)
 
 
 def _einsum_rule(call: Call) -> Rule:
@@ -212,4 +210,20 @@ def _einsum_rule(call: Call) -> Rule:
     )
 
 
-define("einsum", _einsum, _einsum_rule)
+def _einsum_grad(operands: list[Array], _: Any, dout: Array, *, equation: str) -> list[Array]:
+    inputs, output = _labels(equation, [operand.ndim for operand in operands])
+    grads = [np.zeros(operand.shape, dout.dtype) for operand in operands]
+    for at, (labels, grad) in enumerate(zip(inputs, grads)):
+        others = [output, *inputs[:at], *inputs[at + 1 :]]
+        sizes: dict[str, int] = dict(zip(labels, grad.shape))
+        # Along a label that only this operand has, every element gets the same.
+        kept = "".join(label for label, n in sizes.items() if n != 1 and label in "".join(others))
+        values = _contract(others, kept, [dout, *map(conjugate, operands[:at] + operands[at + 1 :])])
+        diagonal = np.einsum(f"{labels}->{''.join(sizes)}", grad) if len(sizes) < len(labels) else grad
+        diagonal[...] = np.expand_dims(values, [dim for dim, label in enumerate(sizes) if label not in kept])
+    return grads
+
+
+# Paddle's other results are for the gradient op: the operands, rearranged and as they are.
+define("einsum", _einsum, _einsum_rule, echoes={1: 0, 2: 0})
+define("einsum_grad", _einsum_grad, gradient_rule(_einsum_rule, "x0 x0 g0", "x0"))

@@ -1,14 +1,11 @@
-"""Ops that reorder, repeat or mask the elements of one tensor."""
+"""Ops that reorder or repeat the elements of one tensor."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from distir.graph.builder import NodeBuilder
-from distir.graph.nodes import Value
 from distir.layout import DYNAMIC, Shape
-from distir.ops import phrases
 from distir.ops.patterns import (
     Array,
     axes_of,
@@ -16,18 +13,17 @@ from distir.ops.patterns import (
     broadcast,
     declared_shape,
     dims_of,
-    factors_in,
     gradient_rule,
     ints,
     known,
+    local_shape,
     moving,
-    reduced_dims,
     shape_operand,
     summing,
     unbroadcast,
 )
 from distir.ops.registry import define
-from distir.ops.rule import Call, Dim, Dims, Rule
+from distir.ops.rule import Call, Dim, Rule
 
 
 def _order(perm: Sequence[int], ndim: int) -> list[int]:
@@ -85,9 +81,10 @@ define(
 
 def _expanded_shape(shape: Shape, spec: Shape) -> Shape:
     """A -1 keeps the operand's size."""
-    if len(spec) < len(shape):
-        raise ValueError(f"the shape {list(spec)} has fewer dimensions than {list(shape)}")
-    return tuple(old if n == DYNAMIC else n for old, n in zip(_padded(shape, len(spec)), spec))
+    pairs = list(zip(_padded(shape, len(spec)), spec))
+    if len(spec) < len(shape) or any(old not in (1, n, DYNAMIC) and n != DYNAMIC for old, n in pairs):
+        raise ValueError(f"{list(shape)} cannot be expanded to {list(spec)}")
+    return tuple(old if n == DYNAMIC else n for old, n in pairs)
 
 
 def _padded(shape: Shape, ndim: int) -> Shape:
@@ -126,7 +123,12 @@ def _expand_grad_rule(call: Call) -> Rule:
     return Rule(operands, [result], linear=summing(dout, {1}))
 
 
-define("expand", _expand, _expand_rule, localize=lambda _, local: {1: declared_shape(local)})
+define(
+    "expand",
+    _expand,
+    _expand_rule,
+    localize=lambda call, local: {1: local_shape(shape_operand(call, 1), local)},
+)
 define(
     "expand_as",
     _expand_as,
@@ -155,21 +157,29 @@ def _aligned(shape: Shape, repeats: Shape) -> list[tuple[int, int]]:
 def _tile_rule(call: Call) -> Rule:
     """A repeated dimension is split between its copies; any other as the operand is."""
     x = call.tensor(0)
+    if known(call, 1) is None:  # only the result's type can tell which dimensions are not repeated
+        shape = declared_shape(call)
+        pairs = enumerate(_aligned(x.shape, shape))
+        dims = dims_of(shape, [dim for dim, (n, size) in pairs if n != size or n == DYNAMIC])
+        return Rule([dims[len(dims) - x.ndim :]], [dims], linear=moving(x))
     before: list[Dim] = []
     after: list[Dim] = []
     units = {}
     for dim, (n, times) in enumerate(_aligned(x.shape, call.ints(1))):
         factor = f"d{dim}"
         before.append(factor if times == 1 else n)
-        after.append((factor, n * times) if n > 0 else (factor, n) if times == 1 else min(n, 0))
+        after.append((factor, n * times) if n > 0 or times == 1 else n)
         if 1 not in (n, times):
             units[factor] = times
     return Rule([tuple(before[len(before) - x.ndim :])], [tuple(after)], linear=moving(x), units=units)
 
 
-def _local_repeats(x: Shape, repeats: Shape, tiled: Shape) -> Shape:
-    pairs = zip(_aligned(x, repeats), tiled)
-    return tuple(times if times == 1 or n <= 0 or size < 0 else size // n for (n, times), size in pairs)
+def _local_repeats(call: Call, at: int, tiled: Shape) -> dict[str | int, Any]:
+    """The repeats, which are operand `at`, that give a rank's part of the tiled tensor."""
+    if known(call, at) is None:
+        return {}
+    pairs = zip(_aligned(call.tensor(0).shape, call.ints(at)), tiled)
+    return {at: tuple(times if times == 1 or n <= 0 or size < 0 else size // n for (n, times), size in pairs)}
 
 
 def _tile_grad(x: Array, dout: Array, repeats: Array) -> Array:
@@ -182,17 +192,13 @@ define(
     "tile",
     lambda x, repeats: np.tile(x, ints(repeats)),
     _tile_rule,
-    localize=lambda call, local: {
-        1: _local_repeats(call.tensor(0).shape, call.ints(1), declared_shape(local))
-    },
+    localize=lambda call, local: _local_repeats(call, 1, declared_shape(local)),
 )
 define(
     "tile_grad",
     _tile_grad,
     gradient_rule(_tile_rule, "x0 g0 x1", "x0"),
-    localize=lambda call, local: {
-        2: _local_repeats(call.tensor(0).shape, call.ints(2), local.tensor(1).shape)
-    },
+    localize=lambda call, local: _local_repeats(call, 2, local.tensor(1).shape),
 )
 
 
@@ -227,100 +233,4 @@ define(
     _interleave_grad,
     gradient_rule(_interleave_rule, "x0 g0", "x0"),
     localize=_localize_interleave,
-)
-
-
-def _off_diagonal(b: NodeBuilder, x: Value, test: str, offset: int, rows: int, columns: int) -> Value:
-    """`x` with 0 wherever `test(column, row + offset)` holds of an element's global position."""
-    diagonal = b.op("add", phrases.positions(b, x, rows), b.full((), offset, "int64"))
-    return phrases.masked(b, x, b.op(test, phrases.positions(b, x, columns), diagonal), 0)
-
-
-def _triangle_rule(call: Call) -> Rule:
-    x = call.tensor(0)
-    if x.ndim < 2:
-        raise ValueError(f"{x} is no matrix")
-    dims = dims_of(x.shape)
-    return Rule([dims], [dims], linear=summing(x, {0}), expanded=factors_in(dims[-2:]))
-
-
-def _define_triangle(name: str, outside: str) -> None:
-    def kernel(x: Array, *, diagonal: int) -> Any:
-        return getattr(np, name)(x, diagonal)
-
-    def expand(b: NodeBuilder, x: Value, *, diagonal: int) -> Value:
-        return _off_diagonal(b, x, outside, diagonal, -2, -1)
-
-    define(name, kernel, _triangle_rule, expand=expand)
-    define(f"{name}_grad", kernel, _triangle_rule, expand=expand)
-
-
-_define_triangle("tril", "greater_than")
-_define_triangle("triu", "less_than")
-
-
-def _plane(call: Call) -> tuple[Dims, tuple[int, int]]:
-    x = call.tensor(0)
-    rows, columns = axis_of(call.attrs["axis1"], x.ndim), axis_of(call.attrs["axis2"], x.ndim)
-    if rows == columns:
-        raise ValueError("axis1 and axis2 are the same")
-    return dims_of(x.shape), (rows, columns)
-
-
-def _trace_rule(call: Call) -> Rule:
-    dims, plane = _plane(call)
-    expanded = factors_in(dims[axis] for axis in plane)
-    return Rule(
-        [dims], [reduced_dims(dims, plane, False)], linear=summing(call.tensor(0), {0}), expanded=expanded
-    )
-
-
-def _summed_diagonal(
-    b: NodeBuilder, x: Value, offset: int, plane: Sequence[int], axes: Sequence[int]
-) -> Value:
-    kept = _off_diagonal(b, x, "not_equal", offset, *plane)
-    return b.op("sum", kept, tuple(axes), dtype=x.dtype, keepdim=False)
-
-
-def _expand_trace(b: NodeBuilder, x: Value, *, offset: int, axis1: int, axis2: int) -> Value:
-    return _summed_diagonal(b, x, offset, (axis1, axis2), (axis1, axis2))
-
-
-def _diagonal_length(rows: int, columns: int, offset: int) -> int:
-    return (
-        DYNAMIC
-        if DYNAMIC in (rows, columns)
-        else max(0, min(rows + min(offset, 0), columns - max(offset, 0)))
-    )
-
-
-def _diagonal_rule(call: Call) -> Rule:
-    """A diagonal that meets every row is split as the rows are, and is a sum over split columns."""
-    x, (dims, plane), offset = call.tensor(0), _plane(call), call.attrs["offset"]
-    rows, columns = plane
-    length = _diagonal_length(x.shape[rows], x.shape[columns], offset)
-    if length != x.shape[rows] or length == DYNAMIC or x.dtype == "bool":
-        dims = dims_of(x.shape, plane)
-    last = dims[rows] if isinstance(dims[rows], tuple) else length
-    expanded = factors_in(dims[axis] for axis in plane)
-    return Rule([dims], [(*reduced_dims(dims, plane, False), last)], linear=moving(x), expanded=expanded)
-
-
-def _expand_diagonal(b: NodeBuilder, x: Value, *, offset: int, axis1: int, axis2: int) -> Value:
-    rows, columns = axis1 % x.ndim, axis2 % x.ndim
-    summed, along = _summed_diagonal(b, x, offset, (rows, columns), (columns,)), rows - (columns < rows)
-    return b.op("transpose", summed, perm=(*(dim for dim in range(summed.ndim) if dim != along), along))
-
-
-define(
-    "trace",
-    lambda x, *, offset, axis1, axis2: np.trace(x, offset, axis1, axis2, x.dtype),
-    _trace_rule,
-    expand=_expand_trace,
-)
-define(
-    "diagonal",
-    lambda x, *, offset, axis1, axis2: x.diagonal(offset, axis1, axis2),
-    _diagonal_rule,
-    expand=_expand_diagonal,
 )

@@ -134,6 +134,11 @@ def shape_operand(call: Call, index: int) -> Shape:
     return declared_shape(call) if known(call, index) is None else call.ints(index)
 
 
+def local_shape(shape: Shape, local: Call) -> Shape:
+    """A rank's part of the result shape that an op spells out. Its type may leave an unsplit size open."""
+    return tuple(whole if n == DYNAMIC else n for whole, n in zip(shape, declared_shape(local)))
+
+
 def limits_of(dtype: Any) -> tuple[Any, Any]:
     """The least and the greatest value of a type, which are the identities of max and min."""
     dtype = np.dtype(dtype)

@@ -52,8 +52,8 @@ def _over(ndim: int, operand: Axes | None, attrs: Mapping[str, Any]) -> Over:
     return Over(axes_of(() if every else axes, ndim), bool(keepdim), attrs)
 
 
-def _over_of(call: Call) -> Over:
-    return _over(call.tensor(0).ndim, call.ints(1) if len(call.operands) > 1 else None, call.attrs)
+def _over_of(call: Call, count: int = 1) -> Over:
+    return _over(call.tensor(0).ndim, call.ints(count) if len(call.operands) > count else None, call.attrs)
 
 
 def _reducing(call: Call, pending: str | None, *, expanded: bool = False, **fields: Any) -> Rule:
@@ -93,7 +93,7 @@ def _define_gradient(
     expand: Callable[..., Value] | None = None,
     **fields: Any,
 ) -> None:
-    """`kernel` gets the result and its gradient with the reduced dimensions put back."""
+    """`kernel` and `expand` get the result and its gradient with the reduced dimensions put back."""
 
     def kept(x: Array, *rest: Any) -> Any:
         *results, over = rest
@@ -108,18 +108,23 @@ def _define_gradient(
         )
 
     def rule(call: Call) -> Rule:
-        reduced = factors_in(dims_of(call.tensor(0).shape))
-        derived = mirrored(call)
-        gone = set(reduced) - set(factors_in(derived.operands[count - 1] or ()))  # type: ignore[arg-type]
-        return replace(derived, expanded=gone if expand else ())
+        dims, over = dims_of(call.tensor(0).shape), _over_of(call, count)
+        return replace(
+            mirrored(call),
+            expanded=factors_in(dims[axis] for axis in over.axes) if expand else (),
+        )
 
     count = len(operands.removesuffix(" x1").split())
     mirrored = gradient_rule(forward, operands, "x0", **fields)
     _define(f"{name}_grad", kept, rule, kept_expand if expand else None, count)
 
 
+def _reduce(ufunc: Any, x: Array, over: Over, **options: Any) -> Any:
+    return ufunc.reduce(x, over.axes, keepdims=over.keepdim, **options)
+
+
 def _total(x: Array, over: Over) -> Any:
-    return np.add.reduce(x, over.axes, x.dtype, keepdims=over.keepdim)
+    return _reduce(np.add, x, over, dtype=x.dtype)
 
 
 def _count(x: Array, over: Over) -> int:
@@ -133,8 +138,7 @@ def _sum_dtype(dtype: str, attrs: Mapping[str, Any]) -> str:
 
 
 def _sum(x: Array, over: Over) -> Any:
-    dtype = working_dtype(_sum_dtype(x.dtype.name, over.attrs))
-    return np.add.reduce(x, over.axes, dtype, keepdims=over.keepdim)
+    return _total(converted(x, _sum_dtype(x.dtype.name, over.attrs)), over)
 
 
 def _sum_rule(call: Call) -> Rule:
@@ -147,12 +151,12 @@ def _sum_rule(call: Call) -> Rule:
 def _mean(x: Array, over: Over) -> Any:
     if x.dtype.kind in "fc":
         return _total(x, over) / _count(x, over)
-    total = np.add.reduce(x, over.axes, np.int64, keepdims=over.keepdim)
+    total = _reduce(np.add, x, over, dtype=np.int64)
     return total != 0 if x.dtype == bool else np.sign(total) * (np.abs(total) // _count(x, over))
 
 
 def _scaled_sum(x: Tensor, axes: Axes) -> str | None:
-    """A sum stays pending through the division by its count only if that is known and nothing rounds after."""
+    """A sum stays pending through the division only if the count is known and nothing rounds after."""
     known = all(x.shape[axis] != DYNAMIC for axis in axes)
     return "sum" if known and x.is_float and x.dtype not in NARROW_FLOATS else None
 
@@ -198,11 +202,11 @@ def _closed(kind: str, dtype: str | None = None) -> RuleOf:
 
 
 def _max(x: Array, over: Over) -> Any:
-    return np.maximum.reduce(x, over.axes, keepdims=over.keepdim, initial=limits_of(x.dtype)[0])
+    return _reduce(np.maximum, x, over, initial=limits_of(x.dtype)[0])
 
 
 def _min(x: Array, over: Over) -> Any:
-    return np.minimum.reduce(x, over.axes, keepdims=over.keepdim, initial=limits_of(x.dtype)[1])
+    return _reduce(np.minimum, x, over, initial=limits_of(x.dtype)[1])
 
 
 def _extremum_grad(x: Array, out: Array, dout: Array, over: Over) -> Any:
@@ -221,12 +225,12 @@ for _name, _kernel in (("max", _max), ("min", _min)):
     for _prefix, _operands in (("", "x0 y0 g0 x1"), ("a", "x0 y0 g0")):
         _define(_prefix + _name, _kernel, _closed(_name))
         _define_gradient(_prefix + _name, _extremum_grad, _closed(_name), _operands, _expand_extremum_grad)
-_define("prod", lambda x, over: x.prod(over.axes, x.dtype, keepdims=over.keepdim), _closed("prod"))
+_define("prod", lambda x, over: _reduce(np.multiply, x, over, dtype=x.dtype), _closed("prod"))
 _define_gradient(
     "prod", lambda x, out, dout, over: dout * np.conj(out / x), _closed("prod"), "x0 y0 g0 x1", linear=()
 )
-_define("all", lambda x, over: x.all(over.axes, keepdims=over.keepdim), _closed("all", "bool"))
-_define("any", lambda x, over: x.any(over.axes, keepdims=over.keepdim), _closed("any", "bool"))
+_define("all", lambda x, over: _reduce(np.logical_and, x, over), _closed("all", "bool"))
+_define("any", lambda x, over: _reduce(np.logical_or, x, over), _closed("any", "bool"))
 
 
 def _finished(call: Call) -> Rule:
@@ -252,24 +256,42 @@ def _deviations(x: Array, over: Over) -> Any:
     return x - _mean(x, over._replace(keepdim=True))
 
 
+def _freedom(x: Array, over: Over) -> Any:
+    return max(_count(x, over) - over.attrs["correction"], 0)
+
+
 def _var(x: Array, over: Over) -> Any:
-    return _total(np.square(_deviations(x, over)), over) / max(_count(x, over) - over.attrs["correction"], 0)
+    return _total(np.square(_deviations(x, over)), over) / _freedom(x, over)
+
+
+def _var_grad(x: Array, dout: Array, over: Over) -> Any:
+    return _deviations(x, over) * (2 * dout / _freedom(x, over))
 
 
 def _var_rule(call: Call) -> Rule:
     return _reducing(call, _scaled_sum(call.tensor(0), _over_of(call).axes), expanded=True)
 
 
-def _expand_var(b: NodeBuilder, x: Value, over: Over) -> Value:
+def _expand_deviations(b: NodeBuilder, x: Value, over: Over) -> Value:
     wide = phrases.widen(b, x)
-    deviations = b.op("subtract", wide, _expand_mean(b, wide, over._replace(keepdim=True)))
-    total = phrases.reduce(b, "sum", b.op("square", deviations), over.axes, over.keepdim)
+    return b.op("subtract", wide, _expand_mean(b, wide, over._replace(keepdim=True)))
+
+
+def _expand_var_grad(b: NodeBuilder, x: Value, dout: Value, over: Over) -> Value:
+    twice = phrases.scale(b, phrases.widen(b, dout), 2)
+    share = phrases.per_element(b, twice, x, over.axes, over.attrs["correction"])
+    return phrases.cast(b, b.op("multiply", _expand_deviations(b, x, over), share), x.dtype)
+
+
+def _expand_var(b: NodeBuilder, x: Value, over: Over) -> Value:
+    total = phrases.reduce(b, "sum", b.op("square", _expand_deviations(b, x, over)), over.axes, over.keepdim)
     return phrases.cast(b, phrases.per_element(b, total, x, over.axes, over.attrs["correction"]), x.dtype)
 
 
 _define("logsumexp", _logsumexp, _finished, _expand_logsumexp)
 _define_gradient("logsumexp", lambda x, out, dout, over: dout * np.exp(x - out), _finished, "x0 y0 g0")
 _define("var", _var, _var_rule, _expand_var)
+_define_gradient("var", _var_grad, _var_rule, "x0 g0", _expand_var_grad)
 
 _PLAIN_NORMS = {0: "sum", 1: "sum", math.inf: "max", -math.inf: "min"}
 """The orders whose norm takes no root, and so can stay pending."""
@@ -299,7 +321,7 @@ def _expand_norm(b: NodeBuilder, x: Value, over: Over) -> Value:
 def _norm_grad(x: Array, out: Array, dout: Array, over: Over) -> Any:
     order = over.attrs.get("porder", 2)
     if math.isinf(order):
-        return np.sign(x) * _extremum_grad(np.abs(x), out, dout, over)
+        return dout * np.sign(x) * (np.abs(x) == out)
     return np.where((x == 0) | (order == 0), 0, dout * np.sign(x) * (np.abs(x) / out) ** (order - 1))
 
 
@@ -308,6 +330,7 @@ def _squared_norm_rule(call: Call) -> Rule:
 
 
 _define("p_norm", _norm, _norm_rule, _expand_norm)
+_define_gradient("p_norm", _norm_grad, _norm_rule, "x0 y0 g0", linear=())
 _define("frobenius_norm", _norm, _norm_rule, _expand_norm)
 _define_gradient("frobenius_norm", _norm_grad, _norm_rule, "x0 y0 g0 x1", linear=())
 define("squared_l2_norm", lambda x: np.vdot(x, x).reshape(1), _squared_norm_rule)

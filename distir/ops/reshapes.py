@@ -47,10 +47,10 @@ def _regrouped(source: Sequence[Size], target: Sequence[Size]) -> tuple[Dims, Di
         return tuple(before), tuple(after)
     for i, n in enumerate(source):
         for j, m in enumerate(target):
-            comparable = n == m or DYNAMIC not in (_plain(n), _plain(m))
-            if 1 not in (n, m) and comparable and (
-                math.prod(source[:i]) == math.prod(target[:j]) or math.prod(source[i:]) == math.prod(target[j:])
-            ):  # fmt: skip
+            if 1 in (n, m) or (n != m and DYNAMIC in (_plain(n), _plain(m))):
+                continue
+            same_start = math.prod(source[:i]) == math.prod(target[:j])
+            if same_start or math.prod(source[i:]) == math.prod(target[j:]):
                 before[i], after[j] = (f"d{i}", _plain(n)), (f"d{i}", _plain(m))
     return tuple(before), tuple(after)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distir.layout import DYNAMIC
-from distir.ops.patterns import Array, axis_of, dims_of, gradient_rule, ints, summing
+from distir.ops.patterns import Array, axis_of, conjugate, dims_of, gradient_rule, ints, summing
 from distir.ops.registry import define
 from distir.ops.rule import Call, Rule
 
@@ -55,6 +55,39 @@ def _logcumsumexp(x: Array, *, axis: int, flatten: bool, exclusive: bool, revers
     )
 
 
+def _cumprod_grad(
+    x: Array, _: Array, dout: Array, *, dim: int, exclusive: bool = False, reverse: bool = False
+) -> Any:
+    """By a recurrence from the far end, since dividing the products by `x` fails at a 0."""
+    factors, seeds = (np.moveaxis(np.atleast_1d(a), dim, 0) for a in (conjugate(x), dout))
+    weights, later = np.empty_like(seeds), np.zeros(seeds.shape[1:], seeds.dtype)
+    for at in range(len(seeds))[:: 1 if reverse else -1]:
+        weights[at] = later if exclusive else later + seeds[at]
+        later = seeds[at] + later * factors[at] if exclusive else weights[at] * factors[at]
+    return np.moveaxis(weights, 0, dim).reshape(x.shape) * _scan(
+        np.multiply, conjugate(x), dim, True, reverse, 1
+    )
+
+
+def _logcumsumexp_grad(
+    x: Array, out: Array, dout: Array, *, axis: int, flatten: bool, exclusive: bool, reverse: bool
+) -> Any:
+    def part(seeds: Array) -> Any:
+        logs = np.where(seeds > 0, np.log(seeds) - out, -np.inf)
+        totals = _logcumsumexp(logs, axis=axis, flatten=flatten, exclusive=exclusive, reverse=not reverse)
+        return np.exp(x + totals.reshape(x.shape))
+
+    return part(dout) - part(-dout)
+
+
+def _running_grad(x: Array, indices: Array, dout: Array, *, axis: int) -> Array:
+    dx = np.zeros(x.shape or (1,), dout.dtype)
+    places: list[Array] = list(np.indices(dx.shape, sparse=True))
+    places[axis] = indices
+    np.add.at(dx, tuple(places), dout)
+    return dx.reshape(x.shape)
+
+
 def _running(best: np.ufunc) -> Callable[..., Any]:
     """cummax or cummin, with the position of the latest best element. NaN beats everything."""
 
@@ -67,14 +100,21 @@ def _running(best: np.ufunc) -> Callable[..., Any]:
     return kernel
 
 
+def _scan_rule(call: Call) -> Rule:
+    return _along(call, call.attrs["dim" if "dim" in call.attrs else "axis"])
+
+
 def _running_rule(call: Call) -> Rule:
-    rule = _along(call, call.attrs["axis"])
+    rule = _scan_rule(call)
     return replace(rule, results=[*rule.results] * 2, dtypes=[call.tensor(0).dtype, call.attrs["dtype"]])
 
 
 define("cumsum", _cumsum, _cumsum_rule)
 define("cumsum_grad", _cumsum_grad, gradient_rule(_cumsum_rule, "x0 g0 x1", "x0"))
-define("cumprod", _cumprod, lambda call: _along(call, call.attrs["dim"]))
-define("logcumsumexp", _logcumsumexp, lambda call: _along(call, call.attrs["axis"]))
-define("cummax", _running(np.maximum), _running_rule)
-define("cummin", _running(np.minimum), _running_rule)
+define("cumprod", _cumprod, _scan_rule)
+define("cumprod_grad", _cumprod_grad, gradient_rule(_scan_rule, "x0 y0 g0", "x0", linear=()))
+define("logcumsumexp", _logcumsumexp, _scan_rule)
+define("logcumsumexp_grad", _logcumsumexp_grad, gradient_rule(_scan_rule, "x0 y0 g0", "x0", linear=()))
+for _name, _best in (("cummax", np.maximum), ("cummin", np.minimum)):
+    define(_name, _running(_best), _running_rule)
+    define(f"{_name}_grad", _running_grad, gradient_rule(_running_rule, "x0 y1 g0", "x0"))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from distir.graph.nodes import leaves
 from distir.layout import DYNAMIC, Shape
 from distir.ops.patterns import (
     Array,
@@ -84,8 +85,13 @@ def _split_rule(call: Call) -> Rule:
     x = call.tensor(0)
     axis = axis_of(call.ints(len(call.operands) - 1)[0], x.ndim)
     size, dims = x.shape[axis], dims_of(x.shape, {axis})
-    sections = [size // call.attrs["num"]] * call.attrs["num"] if "num" in call.attrs else call.ints(1)
-    return Rule([dims], [[_with(dims, axis, n) for n in _sections(size, sections)]], linear=moving(x))
+    if "num" in call.attrs:
+        sizes = _sections(size, [size // call.attrs["num"]] * call.attrs["num"])
+    elif known(call, 1) is None:
+        sizes = [DYNAMIC] * sum(tensor.size for tensor in leaves(call.operands[1:2]))
+    else:
+        sizes = _sections(size, call.ints(1))
+    return Rule([dims], [[_with(dims, axis, n) for n in sizes]], linear=moving(x))
 
 
 define("concat", lambda parts, axis: np.concatenate(parts, ints(axis)[0]), _concat_rule, fold=fold_integers)
@@ -120,7 +126,7 @@ def _index(x: Array, bounds: Sequence[Array], axes: Sequence[int], gone: Sequenc
     return (*(slices.get(dim, slice(None)) for dim in range(x.ndim)), ...)
 
 
-def _slice(x: Array, *bounds: Array, axes: Sequence[int], decrease_axis: Sequence[int] = ()) -> Array:
+def _slice(x: Array, *bounds: Array, axes: Sequence[int], decrease_axis: Sequence[int] = ()) -> Any:
     return x[_index(x, bounds, axes, decrease_axis)].squeeze(tuple(decrease_axis))
 
 
@@ -151,9 +157,14 @@ def _slice_rule(call: Call) -> Rule:
     else:
         slices = _slices(x.ndim, list(map(call.ints, bounds)), axes, gone)
         lengths = {dim: _sliced(x.shape[dim], cut) for dim, cut in slices.items()}
+    dropped = [axis_of(axis, x.ndim) for axis in gone]
     for dim, (length, splits) in lengths.items():
-        before[dim], after[dim] = (before[dim], (f"d{dim}", length)) if splits else (None, length)
-    result = reduced_dims(tuple(after), [axis_of(axis, x.ndim) for axis in gone], False)
+        if dim in dropped and length not in (1, DYNAMIC):
+            raise ValueError(f"the dimension to drop has {length} elements, not 1")
+        before[dim], after[dim] = (
+            (before[dim], (f"d{dim}", length)) if splits and dim not in dropped else (None, length)
+        )
+    result = reduced_dims(tuple(after), dropped, False)
     return Rule([tuple(before)], [result], linear=moving(x))
 
 

@@ -12,17 +12,22 @@ from distir.ops.patterns import (
     RuleOf,
     conjugate,
     elementwise,
-    promoting,
     real_dtype,
     retyped,
     special,
 )
 from distir.ops.registry import define
+from distir.ops.rule import Call
 
 Kernel = Callable[..., Any]
 
+
+def _fractional(call: Call) -> list[str]:
+    return [call.tensor(0).dtype if call.tensor(0).is_float else "float32"]
+
+
 _SAME = elementwise(1)
-_FLOAT = promoting(_SAME)
+_FLOAT = retyped(_SAME, lambda call: _fractional(call)[0])
 _REAL = retyped(_SAME, lambda call: real_dtype(call.tensor(0).dtype))
 _ndtr = special("ndtr")
 
@@ -41,7 +46,8 @@ def _define(
     `slope` is the derivative as a function of the former. A pending sum passes only one that is
     `bounded`, since an infinite one would turn parts of opposite sign into NaN.
     """
-    define(name, kernel, rule, **parts)
+    # Paddle declares integers for the exp or the log of integers, and then gives float32.
+    define(name, kernel, rule, dtypes=_fractional if rule is _FLOAT else None, **parts)
     if slope is None:
         return
 
@@ -86,7 +92,7 @@ def integer_power(x: Array, y: Any) -> Any:
     return np.where((y < 0) & (np.abs(x) != 1), 0, x ** np.abs(y)).astype(x.dtype)
 
 
-_define("abs", np.abs, np.sign, rule=_REAL, bounded=True)
+_define("abs", np.abs, lambda x: conjugate(np.sign(x)), rule=_REAL, bounded=True)
 _define("acos", np.arccos, lambda x: -1 / np.sqrt(1 - x * x))
 _define("acosh", np.arccosh, lambda x: 1 / np.sqrt(x * x - 1))
 _define("angle", np.angle, rule=_REAL)
