@@ -29,7 +29,7 @@ WORLD, MESH = MPI.COMM_WORLD, distir.Mesh([0, 1])
 RANK = WORLD.rank
 PLACEMENTS = {"R": Replicate(), "P": Partial(), "S[0]": Shard(0), "S[1]": Shard(1)}
 RESHARDS = [("S[0]", "R"), ("S[1]", "R"), ("P", "R"), ("P", "S[0]"), ("P", "S[1]"), ("S[0]", "S[1]")]
-SIDES = {"4 KiB": (32, 200), "16 MiB": (2048, 3)}  # of a square of float32, and calls in a round
+SIDES = {"4 KiB": (32, 50), "16 MiB": (2048, 3)}  # of a square of float32, and calls in a round
 BATCH, TOKENS, WIDTH, HEADS = 2, 256, 1024, 16
 TENSOR_PARALLEL = {
     "x": "R",
@@ -71,7 +71,7 @@ def calibrated():
 
     square = np.ones((1024, 1024), np.float32)
     flops = 2 * 1024**3 / timed(lambda: square @ square)[0]
-    return distir.CostModel(gathering(8, 200), 2**23 / gathering(2**23, 3), flops)
+    return distir.CostModel(gathering(8, 50), 2**23 / gathering(2**23, 3), flops)
 
 
 def time_reshard(source, target, side, calls, cost, devices):

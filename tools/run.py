@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from distir.errors import DistirError, RunError
+from distir.errors import RunError
 
 from . import arrays, model
 
@@ -43,7 +43,8 @@ def run(args: argparse.Namespace) -> int:
     backend = open_backend(args.backend)
     try:
         _run(args, backend)
-    except DistirError:
+    except BaseException as error:
+        backend.abandon(error)
         if backend.leads:  # every process has the same error, and one message is enough
             raise
         return 1
@@ -87,6 +88,8 @@ def _program(args: argparse.Namespace) -> "Program":
         if args.mesh or args.shard or args.auto or args.memory or args.cluster:
             raise RunError(f"{args.model} is already partitioned, so it takes no sharding options")
         return program_of(args.model)
+    if args.model == "-" and args.backend == "mpi":
+        raise RunError("under MPI only one process gets stdin, so the model must be a file")
     module = model.load_model(args)
     if model.is_sharded(args, module):
         plan = model.compile_model(args, module)

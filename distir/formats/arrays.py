@@ -63,7 +63,7 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
             struct.error, zipfile.BadZipFile, zlib.error) as error:  # fmt: skip
         if isinstance(error, OSError) and error.filename:
             raise
-        raise FormatError(f"{path}: not a valid {kind} file: {error or 'it is cut short'}") from None
+        raise FormatError(f"{path}: not a valid {kind} file: {str(error) or 'it is cut short'}") from None
 
 
 def _mapped(file: Path, offset: int, shape: tuple[int, ...], dtype: Any, order: Any = "C") -> NDArray[Any]:

@@ -10,6 +10,7 @@ import numpy as np
 from distir.errors import RunError
 from distir.graph.nodes import Node, Value, leaves
 from distir.layout import DYNAMIC, Box, Layout, Mesh, Shape
+from distir.planning.exchange import Exchange
 from distir.runtime.elements import Array, dtype_named, finished
 from distir.runtime.kernels import Env, Step, check_shape
 from distir.runtime.packing import Packing, Spans, bytes_of, joined, parted
@@ -17,8 +18,8 @@ from distir.runtime.pieces import extents, index_of, whole_shape
 
 NOTHING = np.empty(0, np.uint8)
 _NO_SPANS = Spans((), (), 0)
-_KEPT_SHAPES = 64
-"""A node with dynamic shapes remembers the packings of this many."""
+_CACHED = 4096
+"""How many cuts and packings are remembered. Layers, ranks and runs mostly need the same few."""
 
 
 class Request(NamedTuple):
@@ -79,7 +80,7 @@ def _dtypes(values: Sequence[Value]) -> tuple[np.dtype[Any], ...]:
     return tuple(dtype_named(value.dtype) for value in values)
 
 
-@lru_cache(4096)
+@lru_cache(_CACHED)
 def _cut(
     parts: tuple[int, ...], dims: tuple[int, ...], ndim: int, ids: tuple[int, ...] | None = None
 ) -> Layout:
@@ -93,7 +94,12 @@ def _cuts(node: Node, key: str, ids: tuple[int, ...] | None = None) -> tuple[Lay
     return tuple(_cut(node.attrs["parts"], dims, value.ndim, ids) for dims, value in rows)
 
 
-@lru_cache(1024)
+@lru_cache(_CACHED)
+def _boxes(cuts: tuple[Layout, ...], members: tuple[int, ...], shapes: tuple[Shape, ...]) -> list[list[Box]]:
+    return [[cut.box(shape, member) for cut, shape in zip(cuts, shapes)] for member in members]
+
+
+@lru_cache(_CACHED)
 def _chunks(
     cuts: tuple[Layout, ...],
     members: tuple[int, ...],
@@ -102,7 +108,7 @@ def _chunks(
     gapless: bool,
 ) -> tuple[Packing, list[list[Shape]]]:
     """How each member's chunks of some arrays are packed, and their shapes."""
-    boxes = [[cut.box(shape, member) for cut, shape in zip(cuts, shapes)] for member in members]
+    boxes = _boxes(cuts, members, shapes)
     return Packing(shapes, dtypes, boxes, gapless), [[extents(box) for box in row] for row in boxes]
 
 
@@ -217,59 +223,67 @@ class _Swap:
         return results
 
 
+@lru_cache(_CACHED)
+def _recut(
+    olds: tuple[Layout, ...],
+    news: tuple[Layout, ...],
+    shapes: tuple[Shape, ...],
+    dtypes: tuple[np.dtype[Any], ...],
+    me: int,
+) -> _Swap:
+    held, wanted = (_boxes(cuts, cuts[0].mesh.ids, shapes) for cuts in (olds, news))
+    return _Swap(me, dtypes, held[me], wanted, wanted[me], held)
+
+
 def _all_to_all(node: Node, group: tuple[int, ...], rank: int) -> Collective:
     operands, me = leaves(node.operands), group.index(rank)
-    olds, news = _cuts(node, "gather_dims", group), _cuts(node, "dims", group)
+    olds, news, dtypes = _cuts(node, "gather_dims", group), _cuts(node, "dims", group), _dtypes(operands)
     # An extent is whole before or after the op, unless both cut it.
-    known = [
+    known = tuple(
         tuple(
             before if not was_cut else after if not is_cut else DYNAMIC
             for before, after, was_cut, is_cut in zip(operand.shape, result.shape, old.dims, new.dims)
         )
         for operand, result, old, new in zip(operands, leaves(node.results), olds, news)
-    ]
-
-    @lru_cache(_KEPT_SHAPES)
-    def swap(shapes: tuple[Shape, ...]) -> _Swap:
-        held, wanted = (
-            [[cut.box(shape, member) for cut, shape in zip(cuts, shapes)] for member in group]
-            for cuts in (olds, news)
-        )
-        return _Swap(me, _dtypes(operands), held[me], wanted, wanted[me], held)
-
-    fixed = None if any(DYNAMIC in shape for shape in known) else tuple(known)
+    )
+    fixed = None if any(DYNAMIC in shape for shape in known) else _recut(olds, news, known, dtypes, me)
 
     def talk(arrays: list[Array]) -> Talk:
-        return (yield from swap(fixed or (yield from _wholes(olds, known, arrays))).talk(node, group, arrays))
+        swap = fixed or _recut(olds, news, (yield from _wholes(olds, known, arrays)), dtypes, me)
+        return (yield from swap.talk(node, group, arrays))
 
     return talk
 
 
-def _exchange(node: Node, group: tuple[int, ...], rank: int) -> Collective:
-    from distir.planning.exchange import Exchange
+@lru_cache(_CACHED)
+def _read_exchange(attrs: tuple[tuple[str, Any], ...]) -> Exchange:
+    return Exchange.from_attrs(dict(attrs))
 
-    exchange, known, dtype = (
-        Exchange.from_attrs(node.attrs),
-        node.attrs["shape"],
-        dtype_named(node.attrs["dtype"]),
+
+@lru_cache(_CACHED)
+def _exchanged(exchange: Exchange, group: tuple[int, ...], shape: Shape, dtype: str, rank: int) -> _Swap:
+    sends, receives = map(dict, exchange.transfers(shape, rank))
+    held, wanted = (
+        [layout.box(shape, rank)] if rank in layout.mesh else []
+        for layout in (exchange.source, exchange.target)
     )
+    leaving, arriving = ([[boxes.get(peer)] for peer in group] for boxes in (sends, receives))
+    return _Swap(group.index(rank), [dtype_named(dtype)], held, leaving, wanted, arriving)
 
-    @lru_cache(_KEPT_SHAPES)
-    def swap(shape: Shape) -> _Swap:
-        sends, receives = map(dict, exchange.transfers(shape, rank))
-        held, wanted = (
-            [layout.box(shape, rank)] if rank in layout.mesh else []
-            for layout in (exchange.source, exchange.target)
-        )
-        leaving, arriving = ([[boxes.get(peer)] for peer in group] for boxes in (sends, receives))
-        return _Swap(group.index(rank), [dtype], held, leaving, wanted, arriving)
+
+def _exchange(node: Node, group: tuple[int, ...], rank: int) -> Collective:
+    exchange, known, dtype = (
+        _read_exchange(tuple(node.attrs.items())),
+        node.attrs["shape"],
+        node.attrs["dtype"],
+    )
+    fixed = None if DYNAMIC in known else _exchanged(exchange, group, known, dtype, rank)
 
     def talk(arrays: list[Array]) -> Talk:
-        shape = known
-        if DYNAMIC in shape:
-            (shapes,) = yield from share_shapes(group, [arrays[0].shape if arrays else shape])
-            shape = whole_shape(exchange.source, shapes)
-        return (yield from swap(shape).talk(node, group, arrays))
+        if (swap := fixed) is None:
+            (shapes,) = yield from share_shapes(group, [arrays[0].shape if arrays else known])
+            swap = _exchanged(exchange, group, whole_shape(exchange.source, shapes), dtype, rank)
+        return (yield from swap.talk(node, group, arrays))
 
     return talk
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distir.errors import FormatError, LayoutError
 from distir.formats.json_text import read_json
@@ -29,8 +30,10 @@ class Contents(NamedTuple):
 
 def _boxes(port: Port) -> list[Any]:
     shape = port.tensor.shape
-    boxes = np.stack(port.layout.boxes(tuple(max(n, 0) for n in shape)), axis=-1).astype(object)
-    boxes[:, [n == DYNAMIC for n in shape]] = None
+    boxes: NDArray[Any] = np.stack(port.layout.boxes(tuple(max(n, 0) for n in shape)), axis=-1)
+    if DYNAMIC in shape:
+        boxes = boxes.astype(object)
+        boxes[:, [n == DYNAMIC for n in shape]] = None
     return list(boxes.tolist())
 
 

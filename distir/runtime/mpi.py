@@ -2,11 +2,12 @@
 
 import json
 import os
+import signal
 import sys
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -28,6 +29,8 @@ R = TypeVar("R")
 
 _DATA, _FAILED = 0, 1
 """The tags of messages between two ranks."""
+_RING_BLOCK = 1 << 15
+"""MPICH's Allgatherv passes long pieces round in blocks of this size. Sending each whole is faster."""
 _GRACE_SECONDS = 0.25
 """How long a failed rank listens for others that failed with it, and then lets its message drain."""
 _STRAGGLER_SECONDS = 5.0
@@ -54,6 +57,21 @@ def _spanned(buffer: Array, spans: Spans) -> Any:
     return [buffer, spans.counts, spans.starts, MPI.BYTE]
 
 
+@lru_cache(1024)
+def _even(count: int, members: int) -> Spans:
+    return Spans.consecutive([count] * members)
+
+
+def _all_gather(data: Array, reply: Array, spans: Spans, comm: MPI.Intracomm) -> None:
+    n, largest = len(spans.counts), max(spans.counts)
+    if spans == _even(largest, n):
+        comm.Allgather([data, MPI.BYTE], [reply, MPI.BYTE])
+    elif largest < _RING_BLOCK:
+        comm.Allgatherv([data, MPI.BYTE], _spanned(reply, spans))
+    else:
+        comm.Alltoallv(_spanned(data, Spans((data.size,) * n, (0,) * n, data.size)), _spanned(reply, spans))
+
+
 def _answer(request: Request, comm: MPI.Intracomm) -> Array:
     kind, data = request.kind, request.data
     if kind == "all_reduce":
@@ -66,7 +84,7 @@ def _answer(request: Request, comm: MPI.Intracomm) -> Array:
         comm.Reduce_scatter([data[: sum(counts)], datatype], [reply, datatype], elements, op)
     elif kind == "all_gather":
         reply = np.empty(request.received.size, np.uint8)
-        comm.Allgatherv([data, MPI.BYTE], _spanned(reply, request.received))
+        _all_gather(data, reply, request.received, comm)
     elif kind == "all_to_all":
         reply = np.empty(request.received.size, np.uint8)
         comm.Alltoallv(_spanned(data, request.sent), _spanned(reply, request.received))
@@ -97,6 +115,9 @@ class Job:
         self._ranks: tuple[int, ...] = ()
         self._processes: dict[int, int] = {}
         self._faults = np.empty(2, np.int64)
+        self._agreed: DistirError | None = None
+        """The last error that every process raised."""
+        self._rank, self._size = self._world.rank, self._world.size
         self.leads = self._world.rank == 0
         machine = self._world.Split_type(MPI.COMM_TYPE_SHARED)
         assert isinstance(machine, MPI.Intracomm)
@@ -115,18 +136,20 @@ class Job:
             yield
         except Exception as error:
             fault = error
+        except KeyboardInterrupt as interrupt:
+            self.abandon(interrupt)
         self._faults[0] = world.size if fault is None else world.rank
         world.Allreduce(self._faults[:1], self._faults[1:], MPI.MIN)
         if (first := int(self._faults[1])) < world.size:
             told = _explained(fault) if fault else None
             cause, location = self._share(told and (told.cause, told.location), None)[first]
-            if first == world.rank and isinstance(fault, DistirError):
-                raise fault
-            raise RunError(cause, _location(location)) from fault
+            self._agreed = told if first == world.rank else RunError(cause, _location(location))
+            assert self._agreed
+            raise self._agreed from (None if self._agreed is fault else fault)
 
     def _share(self, document: Any, root: int | None) -> list[Any]:
         """Each process's document, as JSON, on `root` or else on all."""
-        data, counts = json.dumps(document).encode(), np.empty(self._world.size, np.int64)
+        data, counts = json.dumps(document).encode(), np.empty(self._size, np.int64)
         self._world.Allgather(np.array(len(data), np.int64), counts)
         spans = Spans.consecutive(counts.tolist())
         if root not in (None, self._world.rank):
@@ -140,10 +163,10 @@ class Job:
         return [json.loads(buffer[spans.of(process)].tobytes()) for process in range(len(counts))]
 
     def host(self, ranks: Sequence[int]) -> Sequence[int]:
-        if len(ranks) != self._world.size:
+        if len(ranks) != self._size:
             raise RunError(
                 f"the program needs one process for each rank, {len(ranks)} in all, but the job has "
-                f"{self._world.size}: start it with `mpiexec -n {len(ranks)}`"
+                f"{self._size}: start it with `mpiexec -n {len(ranks)}`"
             )
         self._ranks, self._rank = tuple(ranks), ranks[self._world.rank]
         self._processes = {rank: process for process, rank in enumerate(ranks)}
@@ -189,12 +212,15 @@ class Job:
         except StopIteration as stop:
             result: R = stop.value
             return result
-        except Exception as error:
-            if self._world.size == 1:
-                raise
+        except BaseException as error:
+            self.abandon(error)
+            raise
+
+    def abandon(self, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._end(128 + signal.SIGINT)
+        if self._size > 1 and error is not self._agreed:
             self._abort(on_rank(_explained(error), self._rank))
-        except KeyboardInterrupt:
-            self._end(130)
 
     def _pass(self, request: Request) -> Array:
         sender, receiver = request.group

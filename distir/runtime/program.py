@@ -81,5 +81,5 @@ def parameter_names(block: Block) -> list[str]:
     """The inputs that Paddle saves with a model: its parameters, and other state that persists."""
     inputs = block.inputs().items()
     return [
-        name for name, node in inputs if node.name == PARAMETER or node.attrs.get("persistable") == (True,)
+        name for name, node in inputs if node.attrs.get("persistable", (node.name == PARAMETER,)) == (True,)
     ]

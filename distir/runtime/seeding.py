@@ -120,6 +120,8 @@ def _index_bound(node: Node, index: int) -> int | None:
     name, first = _short(node).removesuffix("_grad"), node.operands[1 if index == 0 else 0 :][:1]
     if not first or not isinstance(table := first[0], Value):
         return None
+    if name == "gather_nd" and index:
+        return min(table.shape, default=None)
     if name == "one_hot":
         return int(table.tensor.value[0]) if table.tensor.value else 1
     if name in _TABLE_AXES and table.ndim and (index == 0) == (name == "embedding"):

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
-from distir.errors import RunError
+from distir.errors import DistirError, RunError
 from distir.graph.nodes import Block
 from distir.runtime.collectives import Request
 from distir.runtime.elements import Array
@@ -18,6 +18,7 @@ from distir.runtime.memory import Need, need_of, size_of
 from distir.runtime.program import Program, Runnable, program_of
 from distir.runtime.simulator import Simulator
 from distir.runtime.verify import Meeting, meetings
+from distir.support import paused_gc
 
 R = TypeVar("R")
 Shards = dict[int, dict[str, Array]]
@@ -50,6 +51,9 @@ class Backend(Protocol):
     def gather(
         self, name: str, port: Port, pieces: Mapping[int, Array], everywhere: bool
     ) -> Array | None: ...
+
+    def abandon(self, error: BaseException) -> None:
+        """End the whole job, unless every process has this error: the others would wait for ever."""
 
     def close(self) -> None: ...
 
@@ -97,7 +101,7 @@ class Session:
         self._backend = open_backend(backend) if isinstance(backend, str) else backend
         self._reserved = -1
         try:
-            with self._backend.together():
+            with self._backend.together(), paused_gc():
                 loaded = program_of(program)
                 self.manifest = loaded.manifest
                 self.ranks = tuple(self._backend.host(self.manifest.ranks))
@@ -110,7 +114,7 @@ class Session:
                 self._holders = self._find_holders()
                 self._bound = self._cut(self._check({**loaded.weights(), **(weights or {})}))
             self._backend.connect(waits)
-        except BaseException:
+        except DistirError:
             self.close()
             raise
 

@@ -81,8 +81,11 @@ class Simulator:
     def gather(self, name: str, port: Port, pieces: Mapping[int, Array], everywhere: bool) -> Array | None:
         return assemble(pieces, port.layout, f"the output {name!r}")
 
+    def abandon(self, error: BaseException) -> None:
+        """There is no other process to tell."""
+
     def close(self) -> None:
-        pass
+        """There is nothing to release."""
 
     def _meet(self, requests: list[Request]) -> Sequence[Array]:
         first = requests[0]

@@ -44,6 +44,9 @@ def right_results():
         for shape, dtype in ((5, 3), "float32"), ((-1, 3), ("bfloat16", "int64", "float16")[at % 3]):
             x = numbers(5, 3, dtype="int64").astype(dtype_named(dtype))
             same_as_simulated(compile_reshard(Tensor(shape, dtype), source, target), {"x": x})
+    rows, whole = parse_layout("S[0]", LINE, 2), parse_layout("R", LINE, 2)
+    for shape in (8, 3), (7, 9000):  # even pieces, and long uneven ones, each take another call
+        same_as_simulated(compile_reshard(Tensor(shape), rows, whole), {"x": numbers(*shape)})
     for reduction, x in [
         ("max", np.float32([np.nan, 1, 2, np.nan, 3, 4, 5, 6])),
         ("min", numbers(8, dtype="int8")),
