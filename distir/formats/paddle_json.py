@@ -9,16 +9,25 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from distir.dialects.attributes import ARRAY, BOOL, STRING, attribute_of
 from distir.dialects.naming import create_op, fill_block, verify_op
-from distir.dialects.types import NULL_TYPE
+from distir.dialects.types import NULL_TYPE, describe
 from distir.errors import DistirError, FormatError, Location
 from distir.formats.json_text import read_json
-from distir.formats.paddle_values import VERSION, Record, checked, read_type, read_value
+from distir.formats.paddle_values import (
+    DTYPE,
+    INT_ARRAY,
+    VERSION,
+    Record,
+    checked,
+    read_type,
+    read_value,
+    write_value,
+)
 from distir.graph.nodes import KEYWORD, PARAMETER
 from distir.limits import MAX_NESTING, MAX_OPS
 from distir.support import paused_gc
 
 _DIALECTS = {"0": "builtin", "1": "pd_op", "2": "cf", "3": "custom_op"}
-_NAME = re.compile(r"[A-Za-z_][\w.]*", re.ASCII)
+_NAME = re.compile(r"[A-Za-z_]\w*(\.\w+)*", re.ASCII)
 _OP_START = re.compile(r'"#"\s*:\s*"(?!\d\.[at]_|region_|block_|NULL")')
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 _PARAMETER_FLAGS = {
@@ -26,6 +35,8 @@ _PARAMETER_FLAGS = {
     "OA": ("persistable", "stop_gradient", "trainable"),
 }
 """A parameter stores these as bare 0s and 1s, in this order."""
+_SCRATCH = "__non_persistable"
+"""Marks the name of a parameter whose value is never saved, such as a recurrent layer's dropout state."""
 
 
 def parse_json(text: str, filename: str = "<string>") -> ModuleOp:
@@ -156,6 +167,8 @@ def _name(name: Any) -> str:
 
 def _expand_parameter(record: Record) -> Record:
     """A parameter's short record as an ordinary op's."""
+    if _SCRATCH in record["A"][3]:
+        return _zeros(record["O"])
     entries = [
         {"N": name, "AT": {"#": ARRAY, "D": [{"#": BOOL, "D": bool(flag)}]}}
         for key, names in _PARAMETER_FLAGS.items()
@@ -163,3 +176,13 @@ def _expand_parameter(record: Record) -> Record:
     ]
     entries.append({"N": "parameter_name", "AT": {"#": STRING, "D": record["A"][3]}})
     return {"#": PARAMETER, "I": [], "O": [record["O"]], "A": [*entries, *record.get("DA", ())]}
+
+
+def _zeros(result: Record) -> Record:
+    described = describe(read_type(result["TT"]))
+    if described is None:
+        raise FormatError("a parameter must be a tensor")
+    tensor = described[0]
+    about = {"shape": (tensor.shape, INT_ARRAY), "dtype": (tensor.dtype, DTYPE), "value": (0.0, "0.a_f64")}
+    entries = [{"N": name, "AT": write_value(*kinded)} for name, kinded in about.items()]
+    return {"#": "pd_op.full", "I": [], "O": [result], "A": entries}

@@ -1,8 +1,8 @@
 """What follows from an op's rule: result types, work, and the layouts that each split asks for."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from distir.errors import CompileError
 from distir.graph.nodes import Node, Slot, Value, leaves
@@ -11,6 +11,8 @@ from distir.layout.tensor import ITEM_SIZES
 from distir.ops.registry import lookup
 from distir.ops.rule import Call, Dim, Dims, Entry, NoRule, Operand, Rule
 from distir.planning.factors import Factors
+
+T = TypeVar("T")
 
 
 def tensors_of(slots: Sequence[Slot]) -> list[Operand]:
@@ -29,8 +31,13 @@ def rule_of(call: Call) -> Rule | None:
     entry = lookup(call.name)
     if entry is None or entry.rule is None:
         return None
+    return _asked(entry.rule, call)
+
+
+def _asked(part: Callable[[Call], T], call: Call) -> T | None:
+    """What a part of an op's entry says of a call, which may be malformed."""
     try:
-        return entry.rule(call)
+        return part(call)
     except NoRule:
         return None
     except KeyError as error:
@@ -106,7 +113,7 @@ def check_results(call: Call, rule: Rule) -> None:
 
 def fold(call: Call) -> tuple[Any, ...] | None:
     entry = lookup(call.name)
-    elements = entry.fold(call) if entry and entry.fold else None
+    elements = _asked(entry.fold, call) if entry and entry.fold else None
     return None if elements is None else tuple(elements)
 
 
