@@ -1,0 +1,28 @@
+"""Rewrites the table at the end of docs/ops.md from the registry: `python docs/op_table.py`."""
+
+from pathlib import Path
+
+from distir.ops.registry import OpDef, all_ops
+
+PAGE = Path(__file__).with_name("ops.md")
+HEADER = "| Op | Gradient | Sharding |\n|---|---|---|\n"
+
+
+def _sharding(entry: OpDef) -> str:
+    return "none" if entry.rule is None else "rule and expansion" if entry.expand else "rule"
+
+
+def page() -> str:
+    ops = {
+        name.removeprefix("pd_op."): entry for name, entry in all_ops().items() if name.startswith("pd_op.")
+    }
+    rows = [
+        f"| `{name}` | {'yes' if f'{name}_grad' in ops else ''} | {_sharding(entry)} |\n"
+        for name, entry in sorted(ops.items())
+        if not (name.endswith("_grad") and name.removesuffix("_grad") in ops)
+    ]
+    return PAGE.read_text(encoding="utf-8").partition(HEADER)[0] + HEADER + "".join(rows)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

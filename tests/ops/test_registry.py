@@ -1,0 +1,94 @@
+"""Registering ops, the checker that tests them, and what must hold of the whole table."""
+
+import importlib
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import distir
+from distir import Rule
+from distir.ops import registry
+from ops.harness import EXAMPLED, floats
+
+HERE = Path(__file__).parent
+ROWS = Rule([("i", "k")], [("i",)])
+
+
+@pytest.fixture
+def register():
+    before = set(registry.all_ops())
+    yield distir.register_op
+    for name in set(registry.all_ops()) - before:
+        del registry._OPS[name]
+
+
+def test_every_op_has_an_example():
+    for path in HERE.glob("test_*.py"):
+        if "paddle" not in path.stem and path.stem != Path(__file__).stem:
+            importlib.import_module(f"ops.{path.stem}")
+    # The prim ops are reached through the expansions and the reshards that emit them.
+    assert {name for name in registry.all_ops() if name.startswith("pd_op.")} - EXAMPLED == set()
+
+
+def test_the_table_in_the_docs_is_current():
+    generator = runpy.run_path(str(HERE.parents[1] / "docs/op_table.py"))
+    assert generator["PAGE"].read_text(encoding="utf-8") == generator["page"](), "run docs/op_table.py"
+
+
+def test_a_right_rule_passes_on_every_split(register):
+    register("test.rows", lambda x: x.sum(1), lambda call: ROWS)
+    # On one axis: no split, i or k. On two: 3 x 3, and both orders of two axes on i and on k.
+    assert distir.check_op("test.rows", floats(2, 5)) == 3 + 11
+
+
+def test_a_registered_op_is_split_by_partition(register):
+    register("test.rows", lambda x: x.sum(1), lambda call: ROWS)
+    b, x = distir.Builder(), floats(4, 5)
+    b.output("y", b.op("test.rows", b.input("x", x.shape)))
+    plan = distir.partition(distir.annotate(b.module(), distir.Mesh([0, 1]), {"x": "S[0]"}))
+    assert not plan.report.fallbacks and not plan.report.collectives
+    np.testing.assert_allclose(distir.run(plan, {"x": x})["y"], x.sum(1))
+
+
+def in_place(x):
+    x += 1
+    return x.sum(1)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "rule", "message"),
+    [
+        (lambda x: x.max(1, initial=-9), ROWS, r"from \[S\[1\]\] to \[P\]: result 0 has"),
+        (
+            lambda x: (x * x).sum(1),
+            Rule([("i", None)], [("i",)], linear=[("sum", {0})]),
+            r"from \[P\] to \[P\]",
+        ),
+        (lambda x: x.sum(1), Rule([("i", "k")], [("i",)], reductions={"k": None}), "should hold the same"),
+        (lambda x: x.cumsum(0), Rule([("i", "k")], [("i", "k")]), r"from \[S\[0\]\] to \[S\[0\]\]"),
+        (lambda x: x.max(1), Rule([("i", "k")], [("i",)], reductions={"k": "max"}), "zero-size array"),
+        (lambda x: x.sum(0), ROWS, r"gives shape \[4\]"),
+        (lambda x: x.sum(1), Rule([("i", "k")], [("i",)], expanded=["k"]), "has no expansion"),
+        (in_place, ROWS, "read-only"),
+        (lambda x: x, None, "no rule"),
+    ],
+)
+def test_the_checker_finds_a_fault(register, kernel, rule, message):
+    register("test.wrong", kernel, rule and (lambda call: rule))
+    with pytest.raises(distir.DistirError, match=message):
+        distir.check_op("test.wrong", floats(2, 4))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("softmax", np.exp), "pd_op.softmax is already registered"),
+        (("my op", np.exp), "is named as"),
+        (("test.op", np.exp, ROWS), "the rule of test.op must be a function, not a Rule"),
+    ],
+)
+def test_a_bad_registration_is_refused(register, arguments, message):
+    with pytest.raises(distir.DistirError, match=message):
+        register(*arguments)
