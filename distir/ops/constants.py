@@ -13,7 +13,6 @@ from distir.layout.tensor import ITEM_SIZES
 from distir.ops import phrases
 from distir.ops.patterns import (
     FOLD_LIMIT,
-    NARROW_FLOATS,
     Array,
     RuleOf,
     axis_of,
@@ -30,17 +29,14 @@ from distir.ops.patterns import (
 )
 from distir.ops.registry import define
 from distir.ops.rule import Call, Rule
+from distir.runtime.elements import dtype_named, name_of
 
 
 def _held(values: Sequence[Any], dtype: str) -> list[Any]:
     """Numbers as a tensor of this type holds them."""
     with np.errstate(all="ignore"):
-        array = converted(values, dtype)
-        if dtype in NARROW_FLOATS:
-            import ml_dtypes
-
-            array = array.astype(getattr(ml_dtypes, dtype, dtype)).astype(float)
-    return list(array.tolist())
+        array = converted(values, dtype).astype(dtype_named(dtype))
+    return list(converted(array, dtype).tolist())
 
 
 def _made(call: Call, shape: Shape, split: bool) -> Rule:
@@ -126,7 +122,7 @@ def _like_rule(call: Call) -> Rule:
 
 def _full_like(x: Array, value: Array | None = None, *, dtype: str = "") -> Array:
     element = 0 if value is None else value.reshape(())
-    return _full(shape=x.shape, value=element, dtype=dtype if ITEM_SIZES.get(dtype) else x.dtype.name)
+    return _full(shape=x.shape, value=element, dtype=dtype if ITEM_SIZES.get(dtype) else name_of(x.dtype))
 
 
 for _name in ("full_like", "empty_like", "fill"):

@@ -10,7 +10,6 @@ import numpy as np
 
 from distir.layout import Shape
 from distir.ops.patterns import (
-    NARROW_FLOATS,
     Array,
     RuleOf,
     amended,
@@ -32,7 +31,8 @@ from distir.ops.patterns import (
 )
 from distir.ops.registry import define
 from distir.ops.rule import Call, Rule
-from distir.ops.unary import integer_power
+from distir.ops.unary import integer_power, leaky
+from distir.runtime.elements import NARROW
 
 _PLAIN = elementwise()
 _FIRST = elementwise(1)
@@ -169,7 +169,7 @@ def _scale_rule(call: Call) -> Rule:
 
 def _cast_rule(call: Call) -> Rule:
     x, dtype = call.tensor(0), call.attrs["dtype"]
-    widens = (x.dtype in NARROW_FLOATS and dtype == "float32") or ("float" in x.dtype and dtype == "float64")
+    widens = (x.dtype in NARROW and dtype == "float32") or ("float" in x.dtype and dtype == "float64")
     linear = moving(x) if dtype == x.dtype else summing(x, {0}) if widens else ()
     return replace(_FIRST(call), linear=linear, dtypes=[dtype])
 
@@ -237,7 +237,7 @@ def _slope_shape(x: Shape, alpha: Shape, data_format: str, mode: str) -> Shape:
 
 
 def _prelu(x: Array, alpha: Array, *, data_format: str, mode: str) -> Any:
-    return np.where(x > 0, x, x * alpha.reshape(_slope_shape(x.shape, alpha.shape, data_format, mode)))
+    return leaky(x, alpha.reshape(_slope_shape(x.shape, alpha.shape, data_format, mode)))
 
 
 def _prelu_grad(x: Array, alpha: Array, dout: Array, *, data_format: str, mode: str) -> tuple[Array, Array]:

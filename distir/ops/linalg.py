@@ -226,4 +226,4 @@ def _einsum_grad(operands: list[Array], _: Any, dout: Array, *, equation: str) -
 
 # Paddle's other results are for the gradient op: the operands, rearranged and as they are.
 define("einsum", _einsum, _einsum_rule, echoes={1: 0, 2: 0})
-define("einsum_grad", _einsum_grad, gradient_rule(_einsum_rule, "x0 x0 g0", "x0"))
+define("einsum_grad", _einsum_grad, gradient_rule(_einsum_rule, "x0 x0 g0", "x0"), own_kernel_only=True)

@@ -12,6 +12,7 @@ from distir.graph.nodes import leaves, regroup
 from distir.layout import DYNAMIC, Shape, Tensor
 from distir.ops.registry import lookup
 from distir.ops.rule import Call, Dim, Dims, Entry, NoRule, Operand, Rule
+from distir.runtime.elements import NARROW
 
 Array = NDArray[Any]
 RuleOf = Callable[[Call], Rule]
@@ -20,12 +21,10 @@ Linear = list[tuple[str, Collection[int]]]
 FOLD_LIMIT = 64
 """Constants of up to this many elements are known to rules, and made afresh wherever they are needed."""
 
-NARROW_FLOATS = frozenset({"float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"})
-"""Kernels get these as float32, and the interpreter rounds their results."""
-
 
 def working_dtype(dtype: str) -> str:
-    return "float32" if dtype in NARROW_FLOATS else "int64" if dtype == "index" else str(dtype)
+    """Kernels get narrow floats as float32, and the interpreter rounds their results."""
+    return "float32" if dtype in NARROW else "int64" if dtype == "index" else str(dtype)
 
 
 def real_dtype(dtype: str) -> str:

@@ -13,7 +13,6 @@ from distir.layout import DYNAMIC, Tensor
 from distir.layout.tensor import ITEM_SIZES
 from distir.ops import phrases
 from distir.ops.patterns import (
-    NARROW_FLOATS,
     Array,
     RuleOf,
     axes_of,
@@ -29,6 +28,7 @@ from distir.ops.patterns import (
 )
 from distir.ops.registry import define
 from distir.ops.rule import Call, Rule
+from distir.runtime.elements import NARROW, name_of
 
 Axes = tuple[int, ...]
 
@@ -138,7 +138,7 @@ def _sum_dtype(dtype: str, attrs: Mapping[str, Any]) -> str:
 
 
 def _sum(x: Array, over: Over) -> Any:
-    return _total(converted(x, _sum_dtype(x.dtype.name, over.attrs)), over)
+    return _total(converted(x, _sum_dtype(name_of(x.dtype), over.attrs)), over)
 
 
 def _sum_rule(call: Call) -> Rule:
@@ -158,7 +158,7 @@ def _mean(x: Array, over: Over) -> Any:
 def _scaled_sum(x: Tensor, axes: Axes) -> str | None:
     """A sum stays pending through the division only if the count is known and nothing rounds after."""
     known = all(x.shape[axis] != DYNAMIC for axis in axes)
-    return "sum" if known and x.is_float and x.dtype not in NARROW_FLOATS else None
+    return "sum" if known and x.is_float and x.dtype not in NARROW else None
 
 
 def _mean_rule(call: Call) -> Rule:

@@ -33,6 +33,8 @@ class OpDef:
     """Attributes that the kernel and the expansion take as `**attrs`, such as one named `lambda`."""
     echoes: Mapping[int, int] | None = None
     """Results that only repeat an operand, whose users read that operand instead."""
+    own_kernel_only: bool = False
+    """Whether Paddle's kernel must not stand in, since it would read an echoed operand differently."""
     dtypes: Callable[[Call], Sequence[str]] | None = None
     """The true result dtypes of an op for which Paddle declares others."""
 

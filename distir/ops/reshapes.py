@@ -36,7 +36,7 @@ def _reckoned(shape: Shape) -> list[Size]:
 
 
 def _plain(size: Size) -> int:
-    return int(size) if size.denominator == 1 and size < 1 << 62 else DYNAMIC
+    return int(size) if size.denominator == 1 and 0 <= size < 1 << 62 else DYNAMIC
 
 
 def _regrouped(source: Sequence[Size], target: Sequence[Size]) -> tuple[Dims, Dims]:
@@ -60,58 +60,54 @@ def _view(call: Call, before: Dims, after: Dims) -> Rule:
 
 
 def _solved(source: Sequence[Size], spec: Sequence[Size]) -> list[Size]:
-    """Fill in the one size of `spec` that is -1. An empty tensor's other sizes keep their product."""
-    if DYNAMIC not in spec:
-        return list(spec)
+    """Fill in the size that is -1. Where there are several, nothing relates them to those of `source`."""
+    if spec.count(DYNAMIC) != 1:
+        return [_UNKNOWN + len(source) + dim if n == DYNAMIC else n for dim, n in enumerate(spec)]
+    # The other sizes of an empty tensor keep their product.
     rest = [n for n in spec if n != DYNAMIC]
     missing = Fraction(math.prod(filter(None, source)), math.prod(filter(None, rest)))
     return [n if n != DYNAMIC else 0 if source.count(0) > rest.count(0) else missing for n in spec]
 
 
-def _copying(source: Sequence[Size], spec: Shape, copied: Sequence[int] = ()) -> list[Size]:
-    """In Paddle a 0 copies the operand's size, unless the operand is empty."""
-    empty = 0 in source
-    return [source[dim] if n == 0 and (not empty or dim in copied) else n for dim, n in enumerate(spec)]
+def _target(source: Sequence[Size], spec: Shape, shard: Shape) -> list[Size]:
+    """In Paddle a 0 copies the operand's size, unless the operand is empty. A shard can be so by chance.
+
+    `shard` has the sizes that replace those of `spec` on this rank, and -1 for the others.
+    """
+    copies = shard or 0 not in source
+    pairs = enumerate(zip(spec, shard or [DYNAMIC] * len(spec), strict=True))
+    sizes = [own if own != DYNAMIC else source[dim] if n == 0 and copies else n for dim, (n, own) in pairs]
+    return _solved(source, sizes)
 
 
-def _reshape(x: Array, shape: Array, *, copied: Sequence[int] = ()) -> Array:
-    """`copied` names the zeros that copy even so: a shard with several dynamic sizes may be empty."""
+def _reshape(x: Array, shape: Array, *, shard: Shape = ()) -> Array:
     spec = ints(shape)
-    if x.size and 0 not in spec:
+    if x.size and 0 not in spec and not shard:
         return x.reshape(spec)
-    return x.reshape(tuple(map(int, _solved(x.shape, _copying(x.shape, spec, copied)))))
+    return x.reshape(tuple(map(int, _target(x.shape, spec, shard))))
 
 
 def _reshape_rule(call: Call) -> Rule:
     x, spec = call.tensor(0), shape_operand(call, 1)
+    source = _reckoned(x.shape)
+    target = _target(source, spec, call.attrs.get("shard", ()))
     if spec.count(DYNAMIC) > 1:
         if known(call, 1) is not None:
             raise ValueError(f"the shape {list(spec)} has more than one -1")
-        return _view(call, x.shape, spec)
-    source = _reckoned(x.shape)
-    target = _solved(source, _copying(source, spec, call.attrs.get("copied", ())))
-    whole = all(n.denominator == 1 and n >= 0 for n in target)
-    if DYNAMIC not in x.shape and not (whole and math.prod(source) == math.prod(target)):
+    elif DYNAMIC not in x.shape and (DYNAMIC in map(_plain, target) or math.prod(target) != x.size):
         raise ValueError(f"{x} cannot take the shape {list(spec)}")
     return _view(call, *_regrouped(source, target))
 
 
-def _localize_reshape(call: Call, local: Call) -> dict[str | int, Any]:
-    shape, spec = declared_shape(local), shape_operand(call, 1)
-    if shape.count(DYNAMIC) < 2:
-        return {1: shape}
-    copied = tuple(dim for dim, n in enumerate(shape) if n == DYNAMIC and spec[dim] == 0)
-    # What is left dynamic is the -1, or a static size that the result's type leaves open.
-    sizes = tuple(0 if dim in copied else spec[dim] if n == DYNAMIC else n for dim, n in enumerate(shape))
-    return {1: sizes, "copied": copied}
+def _localize_reshape(_: Call, local: Call) -> dict[str | int, Any]:
+    """A constant can spell a rank's shape only if at most one size of it is dynamic."""
+    shape = declared_shape(local)
+    return {1: shape} if shape.count(DYNAMIC) < 2 else {"shard": shape}
 
 
 def _reshape_grad_rule(call: Call) -> Rule:
-    x, dout = call.tensor(0), call.tensor(1)
-    dims: tuple[Dims, Dims] = x.shape, dout.shape
-    if dout.shape.count(DYNAMIC) < 2:
-        source = _reckoned(x.shape)
-        dims = _regrouped(source, _solved(source, dout.shape))
+    source, dout = _reckoned(call.tensor(0).shape), call.tensor(1)
+    dims = _regrouped(source, _solved(source, dout.shape))
     return Rule(dims, [dims[0]], linear=moving(dout, {1}), flops=0)
 
 

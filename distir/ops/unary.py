@@ -198,8 +198,13 @@ def _mish_slope(x: Array, **attrs: float) -> Any:
     return tanh - x * (1 - tanh * tanh) * np.expm1(-softplus)
 
 
+def leaky(x: Array, slope: Any) -> Any:
+    """Several times as fast as `np.where`, whose branches cannot be predicted."""
+    return np.maximum(x, 0) + slope * np.minimum(x, 0)
+
+
 def _elu(x: Array, *, alpha: float) -> Any:
-    return np.where(x > 0, x, alpha * np.expm1(x))
+    return np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0))
 
 
 def _either(condition: Array, if_true: float, if_false: float, like: Array) -> Any:
@@ -209,7 +214,7 @@ def _either(condition: Array, if_true: float, if_false: float, like: Array) -> A
 
 _activation(
     "celu",
-    lambda x, *, alpha: np.where(x > 0, x, alpha * np.expm1(x / alpha)),
+    lambda x, *, alpha: np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0) / alpha),
     lambda x, *, alpha: np.where(x > 0, 1, np.exp(x / alpha)),
 )
 _activation("elu", _elu, lambda x, y, *, alpha: np.where(x > 0, 1, y + alpha), "xy")
@@ -237,7 +242,7 @@ _activation(
 )
 _activation(
     "leaky_relu",
-    lambda x, *, negative_slope: np.where(x > 0, x, x * negative_slope),
+    lambda x, *, negative_slope: leaky(x, negative_slope),
     lambda x, *, negative_slope: _either(x >= 0, 1, negative_slope, x),
 )
 _activation("logsigmoid", lambda x: -np.logaddexp(0, -x), lambda x: _sigmoid(-x))

@@ -105,6 +105,7 @@ def _is_left_to(own: OpDef, node: Node, known: Mapping[str, str]) -> bool:
     ]
     return (
         not tensors
+        or own.own_kernel_only
         or any(0 in tensor.shape or tensor.dtype in NARROW for tensor in tensors)
         or any(name == "run_seed" or (name in node.attrs and name not in known) for name in own.kernel_attrs)
     )

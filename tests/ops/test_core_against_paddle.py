@@ -91,6 +91,8 @@ DIFFERENTIABLE = [
     ("einsum ellipsis", lambda x, y: P.einsum("...j,kj", x, y), CUBE, floats(4, 3)),
     ("einsum one", lambda x: P.einsum("ijk->ki", x), CUBE),
     ("reshape", lambda x: P.reshape(x, [0, -1]), CUBE),
+    ("two computed sizes", lambda x: P.reshape(x, [P.shape(x)[0], P.shape(x)[1], 2, 3]), floats(5, 5, 6)),
+    ("two copied sizes", lambda x: P.reshape(x, [0, 0, 2, 3]), floats(5, 5, 6)),
     ("squeeze", lambda x: P.squeeze(P.unsqueeze(x, [2, 0, -1]), [0, 2]), X),
     ("expand", lambda x: P.expand(x, [2, -1, 3]), floats(5, 1)),
     ("expand_as", lambda x: P.expand_as(x, P.zeros([3, 4])), ROW),
@@ -195,7 +197,11 @@ def test_one_device_and_many_agree_with_paddle(function, operands, differentiate
     annotated = distir.annotate(module, distir.Mesh(np.arange(8).reshape(4, 2).tolist()), placements)
     plan = distir.partition(annotated, cost=distir.CostModel(latency=0.0, flops=1.0))
     assert not plan.report.fallbacks
-    for outputs in (distir.run(module, feed), distir.run(plan, feed)):
+    for outputs in (
+        distir.run(module, feed),
+        distir.run(plan, feed),
+        distir.run(plan, feed, kernels="paddle"),
+    ):
         for at, want in enumerate(expected):
             got = outputs[f"y{at}"]
             assert (got.shape, got.dtype) == (want.shape, want.dtype)
