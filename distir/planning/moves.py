@@ -32,25 +32,32 @@ def links(cost: CostModel, mesh: Mesh) -> tuple[Floats, Floats]:
     return latency, bandwidth
 
 
-def collective_seconds(cost: CostModel, mesh: Mesh, axes: Bits, received: Floats) -> Floats:
+class Price(NamedTuple):
+    """Seconds, in the part that is the same for any size and the part that grows with it."""
+
+    latency: Floats
+    transfer: Floats
+
+
+def collective_price(cost: CostModel, mesh: Mesh, axes: Bits, received: Floats) -> Price:
     latency, bandwidth = links(cost, mesh)
-    return bits.look_up(latency, axes) + received / bits.look_up(bandwidth, axes)
+    return Price(bits.look_up(latency, axes), received / bits.look_up(bandwidth, axes))
 
 
 def largest_extents(shape: Shape, mesh: Mesh, cuts: Bits) -> Floats:
     return np.ceil(np.array(shape, np.float64).reshape(-1, 1, 1) / bits.parts(mesh, cuts))
 
 
-def price_moves(tensor: Tensor, source: Side, target: Side, cost: CostModel) -> tuple[Floats, Flags]:
-    """The seconds of each move, and whether it needs communication."""
+def price_moves(tensor: Tensor, source: Side, target: Side, cost: CostModel) -> tuple[Price, Flags]:
+    """The price of each move, and whether it needs communication."""
     lacking = _lacking(nominal(tensor.shape), source, target)
     travels = _may_travel(tensor.shape, source, target) if DYNAMIC in tensor.shape else lacking > 0
     received = lacking * ITEM_SIZES[tensor.dtype]
     if cost.topology is not None and source.mesh == target.mesh:
         axes = bits.travel(source.cuts, target.cuts)
-        return collective_seconds(cost, source.mesh, axes, received) * travels, travels
+        return collective_price(cost, source.mesh, axes * travels, received), travels
     latency, bandwidth = cost.between(source.mesh, target.mesh)
-    return (latency + received / bandwidth) * travels, travels
+    return Price(latency * travels, received / bandwidth * travels), travels
 
 
 @lru_cache(maxsize=256)

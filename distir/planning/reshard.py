@@ -13,7 +13,7 @@ from distir.planning.cost import CostModel
 from distir.planning.cuts import Bits, Floats
 from distir.planning.moves import positions_in
 from distir.planning.pending import refusal
-from distir.planning.routes import Routes, cheapest, is_empty, spreads
+from distir.planning.routes import Routes, cheapest, is_empty, priced_routes, spreads
 from distir.planning.step import LOCAL_KINDS, Step
 
 __all__ = ["ReshardPlan", "Step", "plan_reshard", "reshard_seconds"]
@@ -103,9 +103,9 @@ _Stop = tuple[str, Layout]
 
 
 def _best(tensor: Tensor, source: Layout, target: Layout, cost: CostModel) -> tuple[list[_Stop], float]:
-    routes = Routes(tensor, [source], [target], cost)
-    least = float(routes.seconds.min())
-    row = int(np.argmax(routes.seconds <= least * _TIE))
+    routes, seconds = priced_routes(tensor, [source], [target], cost)
+    least = float(seconds.min())
+    row = int(np.argmax(seconds <= least * _TIE))
     stops, layout = [], source
     for kind, after in _stops(tensor, source, target, routes, row):
         if after != layout:

@@ -4,6 +4,7 @@ A route reduces what cannot stay pending, makes one move, and then makes new pen
 Reducing comes first because it never grows the data. Arrays end in [routes, targets].
 """
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from distir.layout.tensor import ITEM_SIZES, nominal
 from distir.planning import cuts as bits
 from distir.planning.cost import CostModel
 from distir.planning.cuts import Bits, Flags, Floats
-from distir.planning.moves import Side, collective_seconds, largest_extents, links, positions_in, price_moves
+from distir.planning.moves import Side, collective_price, largest_extents, links, positions_in, price_moves
 from distir.planning.pending import Pending, commute, refusal, terms
 
 _ASTRAY = 1.25
@@ -133,10 +134,11 @@ class Routes:
                 cuts = self._cuts_after(cuts, part, part * scatter, pending, slices_all)
                 pending = pending & ~part
                 self.stages.append(Stage(scatter, part, cuts))
-                spent.append(collective_seconds(cost, mesh, part, self._received(self.stages[-1])))
+                spent.append(collective_price(cost, mesh, part, self._received(self.stages[-1])))
         self.landing = Side(self._target_mesh, self._landing(cuts), target_kept)
         moving, self.travels = price_moves(tensor, Side(mesh, cuts, source_kept), self.landing, cost)
-        self.seconds: Floats = sum(spent, moving)
+        self.latency: Floats = sum((price.latency for price in spent), moving.latency)
+        self.transfer: Floats = sum((price.transfer for price in spent), moving.transfer)
 
     def _terms(self, sources: Sequence[Layout], targets: Sequence[Layout]) -> Bits:
         """The fields of each pair's `Terms`, the sets to reduce filled up with empty ones."""
@@ -178,6 +180,20 @@ class Routes:
         return _place(self._shape, self._target_mesh, cuts, bits.in_mesh_order(rest), self._mesh, held)
 
 
+_shared_routes = lru_cache(maxsize=512)(Routes)
+
+
+def priced_routes(
+    tensor: Tensor, sources: Sequence[Layout], targets: Sequence[Layout], cost: CostModel
+) -> tuple[Routes, Floats]:
+    """The routes and their seconds. A size that every split divides only scales the traffic."""
+    unit = math.lcm(sources[0].mesh.size, targets[0].mesh.size)
+    scales = [n // unit if n > 0 and n % unit == 0 else 1 for n in tensor.shape]
+    least = Tensor(tuple(n // scale for n, scale in zip(tensor.shape, scales)), tensor.dtype)
+    routes = _shared_routes(least, tuple(sources), tuple(targets), cost)
+    return routes, routes.latency + routes.transfer * float(math.prod(scales))
+
+
 def is_empty(tensor: Tensor) -> bool:
     """Whether every rank knows its new shard without being told anything."""
     return 0 in tensor.shape and DYNAMIC not in tensor.shape
@@ -204,8 +220,8 @@ def cheapest(tensor: Tensor, sources: Sequence[Layout], targets: Sequence[Layout
     step = max(1, _BATCH // len(targets))
     for first in () if is_empty(tensor) else range(0, len(order), step):
         batch = order[first : first + step]
-        routes = Routes(tensor, [sources[at] for at in batch], targets, cost)
-        seconds[batch] = np.minimum.reduceat(routes.seconds, routes.firsts)
+        routes, each = priced_routes(tensor, [sources[at] for at in batch], targets, cost)
+        seconds[batch] = np.minimum.reduceat(each, routes.firsts)
     if sources[0].mesh != targets[0].mesh:
         old_samples, new_samples = dict(zip(rows, sources)), dict(zip(columns, targets))
         free = [[spreads(tensor, a, b) for b in new_samples.values()] for a in old_samples.values()]
