@@ -1,7 +1,9 @@
 """Reads the JSON programs that `paddle.jit.save` and `serialize_pir_program` write."""
 
+import marshal
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -87,6 +89,19 @@ def build_module(
     return ModuleOp(Region(body))
 
 
+def _memoized(convert: Callable[[Record], Attribute]) -> Callable[[Record], Attribute]:
+    """Most types and attributes repeat, and marshal turns a record into a key far quicker than it is read."""
+    known: dict[bytes, Attribute] = {}
+
+    def lookup(record: Record) -> Attribute:
+        key = marshal.dumps(record, 2)  # later versions depend on reference counts
+        if key not in known:
+            known[key] = convert(record)
+        return known[key]
+
+    return lookup
+
+
 class _Builder:
     def __init__(
         self, locations: Iterator[Location | None], start: Location | None, keep_kinds: bool
@@ -95,6 +110,7 @@ class _Builder:
         self._locations, self._keep_kinds = locations, keep_kinds
         self._values: dict[int, SSAValue] = {}
         self._op_count = 0
+        self._type, self._attribute = _memoized(read_type), _memoized(self._read_attribute)
 
     def block(self, record: Record, depth: int) -> Block:
         if depth > MAX_NESTING:
@@ -124,7 +140,7 @@ class _Builder:
         dialect, _, rest = checked(str, record["#"]).partition(".")
         name = _name(f"{_DIALECTS.get(dialect, dialect)}.{rest}")
         operands = [self._operand(operand["%"], ops) for operand in record["I"]]
-        types = [read_type(result["TT"]) for result in record["O"]]
+        types = [self._type(result["TT"]) for result in record["O"]]
         attributes = {
             _name(entry["N"]): self._attribute(entry["AT"])
             for entry in (*record["A"], *record.get("OA", ()))
@@ -141,7 +157,7 @@ class _Builder:
         verify_op(op)
         ops.append(op)
 
-    def _attribute(self, record: Record) -> Attribute:
+    def _read_attribute(self, record: Record) -> Attribute:
         value, kind = read_value(record)
         return attribute_of(value, kind=kind if self._keep_kinds else None)
 
@@ -159,6 +175,7 @@ class _Builder:
         return self._values[number]
 
 
+@lru_cache(4096)
 def _name(name: Any) -> str:
     if not _NAME.fullmatch(checked(str, name)):
         raise FormatError(f"{name!r:.80} is not a name")

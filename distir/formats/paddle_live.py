@@ -116,7 +116,7 @@ def _typed(record: Record, live: Any) -> Record:
 
 
 def _mesh(mesh: Any) -> Record:
-    return {"#": MESH, "D": [mesh.shape, mesh.process_ids, mesh.dim_names]}
+    return {"#": MESH, "D": [list(mesh.shape), mesh.process_ids, mesh.dim_names]}
 
 
 def _tensor_dist(attr: Any) -> Record:

@@ -212,8 +212,10 @@ def read_type(record: Record, in_vec: bool = False) -> Attribute:
 
 def _tensor(data: Any, layout: Layout | None) -> Attribute:
     shape = _integers(data[1])
-    if len(shape) > MAX_TENSOR_DIMS or min(shape, default=0) < DYNAMIC:
-        raise FormatError(f"a shape is at most {MAX_TENSOR_DIMS} sizes, each -1 or more, not {data[1]!r:.80}")
+    if len(shape) > MAX_TENSOR_DIMS or not all(DYNAMIC <= n < 10**18 for n in shape):
+        raise FormatError(
+            f"a shape is at most {MAX_TENSOR_DIMS} sizes, each -1 to 10**18, not {data[1]!r:.80}"
+        )
     if data[0]["#"] not in _DTYPES:
         raise FormatError(f"elements of type {data[0]['#']!r:.40} are not supported")
     return tensor_type(shape, _DTYPES[data[0]["#"]], layout)

@@ -46,7 +46,8 @@ def kernel_step(
 def _registered(node: Node) -> Callable[[Env], Any]:
     entry = lookup(node.name)
     if entry is None or entry.kernel is None:
-        raise RunError(f"{node.name} has no kernel, so this program cannot be run", node.location)
+        advice = "; try Paddle's, with --kernels paddle" if node.name.startswith("pd_op.") else ""
+        raise RunError(f"{node.name} has no kernel, so this program cannot be run{advice}", node.location)
     wanted = entry.kernel_attrs
     attrs = {name: node.attrs[name] for name in wanted if name in node.attrs}
     kernel = partial(entry.kernel, **attrs) if attrs else entry.kernel
