@@ -145,7 +145,7 @@ class Explanation:
         with paused_gc():
             self._causes = Causes(plan)
         self.busiest_rank = max(plan.ranks, key=lambda rank: (plan.loads[rank].seconds, plan.loads[rank]))
-        self.meshes: list[Mesh] = sorted(meshes_of(plan.boxed), key=lambda mesh: mesh.ids)
+        self.meshes: list[Mesh] = sorted(meshes_of(plan.propagated), key=lambda mesh: mesh.ids)
 
     @cached_property
     def ranks(self) -> list[tuple[list[int], Load]]:
@@ -307,12 +307,13 @@ class _Witness:
         causes, before, after = self.causes, layout_of(old, reshard), layout_of(new, reshard)
         crosses, was = before.mesh != after.mesh, before.placements
         split = [axis for axis, placement in enumerate(was) if not isinstance(placement, Replicate)]
+        travelled = _axes(step) if step.source.mesh == before.mesh else ()
         if crosses:
-            axes = [axis for axis in split if axis in _axes(step) and step.source.mesh == before.mesh]
+            axes = [axis for axis in split if axis in travelled]
         else:
             # A detour, such as a slice that is gathered again, serves the axes that really change.
             changed = [axis for axis in split if _role(before, axis) != _role(after, axis)]
-            axes = [axis for axis in changed if axis in _axes(step)] or changed
+            axes = [axis for axis in changed if axis in travelled] or changed
         for axis in axes:
             yield _Why("before", (axis,), causes.of_placement(old, axis))
         if crosses:

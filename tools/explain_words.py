@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from distir.layout import Layout, Mesh, Partial, Shard
 from distir.layout.drawing import describe_mesh, rank_runs
+from distir.layout.tensor import DYNAMIC, NOMINAL_EXTENT
 from distir.passes import Collective, Explanation, Force, Load, Move, Reason, Sites
 
 LOAD_COLUMNS = ("work", "collectives", "received", "sent", "peak memory", "time")
@@ -77,6 +78,10 @@ def ranks(members: Sequence[int]) -> str:
     return listed if len(spans) <= 4 else f"{listed} ({len(members):,})"
 
 
+def _mesh(grid: Mesh) -> str:
+    return f"mesh [{printable(describe_mesh(grid))}]"
+
+
 def _axes(grid: Mesh, axes: Iterable[int]) -> str:
     return printable(" and ".join(grid.axis_name(axis) if grid.names else f"axis {axis}" for axis in axes))
 
@@ -86,11 +91,14 @@ def subject(sites: Sites) -> str:
 
 
 def place(sites: Sites, home: str | None = None) -> str:
-    """Lines of the file `home` need no file name."""
-    spots = list(dict.fromkeys(location[:2] for location in sites.locations))
+    """Lines of the file `home` need no file name. JSON may be all one line, so there a column is added."""
+    spots = [
+        (at.file, f"{at.line}:{at.column}" if at.file.endswith(".json") else str(at.line))
+        for at in sites.locations
+    ]
     words, current = [], home
     for file, line in spots if len(spots) <= 3 else [*spots[:2], spots[-1]]:
-        words.append(f"{line}" if file == current else f"{printable(PurePath(file).name)}:{line}")
+        words.append(line if file == current else f"{printable(PurePath(file).name)}:{line}")
         current = file
     lead = f"line{'s' * (len(spots) > 1)} " if spots and spots[0][0] == home else ""
     return lead + (", ".join(words) if len(spots) <= 3 else f"{words[0]}, {words[1]} ... {words[2]}")
@@ -112,7 +120,7 @@ def title(explanation: Explanation) -> str:
 
 def overview(explanation: Explanation) -> str:
     meshes, count = explanation.meshes, sum(collective.times for collective in explanation.collectives)
-    named = f"{len(meshes)} meshes" if meshes[1:] else f"mesh [{printable(describe_mesh(meshes[0]))}]"
+    named = f"{len(meshes)} meshes" if meshes[1:] else _mesh(meshes[0])
     return f"{plural(len(explanation.plan.ranks), 'rank')} on {named}, {plural(count, 'collective')}"
 
 
@@ -141,8 +149,12 @@ def remarks(collective: Collective, explanation: Explanation) -> list[str]:
     if collective.fused:
         tensors = plural(sum(move.times for move in collective.moves), "tensor")
         found.append(f"fused: {tensors} travel in {plural(collective.times, 'collective')}")
-    if collective.mesh == collective.target_mesh and len(explanation.meshes) > 1:
+    if collective.mesh not in explanation.meshes:
+        found.append(f"with the ranks arranged as {_mesh(collective.mesh)}")
+    elif collective.mesh == collective.target_mesh and len(explanation.meshes) > 1:
         found.append(f"among ranks {ranks(collective.mesh.ids)}")
+    if any(DYNAMIC in move.tensor.shape for move in collective.moves):
+        found.append(f"a dynamic extent counts as {NOMINAL_EXTENT}")
     if not busiest.collectives:
         found.append("the busiest rank takes no part")
     elif busiest.received_bytes != dearest.received_bytes:

@@ -34,10 +34,10 @@ class Explained(Explanation):
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles and the notebook's apart.
+        # Without the base, a link within the page would load the notebook's address.
+        document = escape(f'<base href="about:srcdoc">{self.html()}')
         style = "width:100%;height:40em;border:0;resize:vertical"
-        return (
-            f'<iframe sandbox title="distir explain" style="{style}" srcdoc="{escape(self.html())}"></iframe>'
-        )
+        return f'<iframe sandbox title="distir explain" style="{style}" srcdoc="{document}"></iframe>'
 
 
 def explain(plan: Plan, *, everything: bool = False) -> Explained:
