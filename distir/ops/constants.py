@@ -50,8 +50,11 @@ def _full(*_: Array, shape: Shape, value: Any, dtype: str) -> Array:
 
 
 def _fold_full(call: Call) -> list[Any] | None:
-    size = math.prod(call.attrs["shape"])
-    return _held([call.attrs["value"]], call.attrs["dtype"]) * size if 0 <= size <= FOLD_LIMIT else None
+    shape = call.attrs["shape"]
+    if min(shape, default=0) < 0:
+        raise ValueError(f"the shape {list(shape)} has a negative size")
+    size = math.prod(shape)
+    return _held([call.attrs["value"]], call.attrs["dtype"]) * size if size <= FOLD_LIMIT else None
 
 
 def _int_array(*, value: tuple[int, ...], dtype: str = "int64") -> Array:
@@ -63,14 +66,13 @@ def _values(*_: Array, shape: Shape, values: tuple[Any, ...], dtype: str) -> Arr
 
 
 def _values_rule(call: Call) -> Rule:
-    shape, count = call.attrs["shape"], len(call.attrs["values"])
-    if math.prod(shape) != count:
-        raise ValueError(f"{count} values do not fill the shape {list(shape)}")
-    return _made(call, shape, split=False)
+    return _made(call, call.attrs["shape"], split=False)
 
 
 def _fold_values(call: Call) -> list[Any] | None:
-    values = call.attrs["values"]
+    shape, values = call.attrs["shape"], call.attrs["values"]
+    if math.prod(shape) != len(values):
+        raise ValueError(f"{len(values)} values do not fill the shape {list(shape)}")
     return _held(values, call.attrs["dtype"]) if len(values) <= FOLD_LIMIT else None
 
 

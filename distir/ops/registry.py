@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from importlib import import_module
 from typing import Any
@@ -97,8 +97,7 @@ def lookup(name: str) -> OpDef | None:
 
 @cache
 def _in_place(plain: str) -> OpDef:
-    entry = _OPS[plain]
-    return OpDef(f"{plain}_", entry.kernel, entry.rule, entry.expand, entry.localize, {0: 0})
+    return replace(_OPS[plain], name=f"{plain}_", overwrites={0: 0}, fold=None)
 
 
 def register_op(

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from distir.graph.nodes import leaves
 from distir.ops.patterns import (
     Array,
     RuleOf,
@@ -23,7 +24,7 @@ Kernel = Callable[..., Any]
 
 
 def _fractional(call: Call) -> list[str]:
-    return [call.tensor(0).dtype if call.tensor(0).is_float else "float32"]
+    return [x.dtype if x.is_float else "float32" for x in leaves(call.operands)]
 
 
 _SAME = elementwise(1)

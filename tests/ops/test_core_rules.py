@@ -83,6 +83,8 @@ def test_a_dynamic_size_that_might_broadcast_is_not_split():
     ("name", "operands", "attrs", "cause"),
     [
         ("add", (X, tensor(3)), {}, "do not broadcast"),
+        ("full", (), {"shape": (-1, -1), "value": 1, "dtype": "int64"}, "negative size"),
+        ("assign_value", (), {"shape": (2,), "values": (1,), "dtype": "int64"}, "do not fill"),
         ("add_n", ([X, tensor(4, 1)],), {}, "differ"),
         ("matmul", (X, tensor(2, 4)), {}, "inner sizes"),
         ("linear_v2", (X, X, tensor(3)), {}, "do not broadcast"),
