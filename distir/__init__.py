@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from distir.errors import DistirError as DistirError
+    from distir.formats.arrays import read_arrays as read_arrays
     from distir.formats.cluster import load_cluster as load_cluster
     from distir.formats.loading import load as load
     from distir.formats.paddle_live import from_paddle as from_paddle
     from distir.formats.pir import parse as parse
     from distir.formats.pir import to_pir as to_pir
+    from distir.graph.nodes import Value as Value
     from distir.graph.program import Builder as Builder
     from distir.layout import Layout as Layout
     from distir.layout import Mesh as Mesh
@@ -45,6 +47,8 @@ _HOMES = {
     "load": "formats.loading",
     "parse": "formats.pir",
     "to_pir": "formats.pir",
+    "read_arrays": "formats.arrays",
+    "Value": "graph.nodes",
     "Builder": "graph.program",
     "Plan": "passes.plan",
     "annotate": "passes.annotate",
@@ -67,7 +71,13 @@ _HOMES = {
 __all__ = sorted(_HOMES)
 
 
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'distir' has no attribute {name!r}")
-    return getattr(import_module(f"distir.{_HOMES[name]}"), name)
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'distir' has no attribute {name!r}")
+        return getattr(import_module(f"distir.{_HOMES[name]}"), name)

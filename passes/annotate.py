@@ -36,6 +36,8 @@ def annotate(module: ModuleOp, mesh: Mesh, placements: Mapping[str, Spelling] | 
 
     A name matches exactly, or else as a glob. `mesh` is also where ops run that nothing else places.
     """
+    if not isinstance(mesh, Mesh):
+        raise LayoutError(f"expected a distir.Mesh, as distir.parse_mesh gives, not {mesh!r:.60}")
     return write(annotate_graph(read(module), mesh, placements or {}))
 
 

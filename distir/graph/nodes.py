@@ -67,15 +67,20 @@ Slot = Value | list[Value] | None
 def leaves(slots: Iterable[T | list[T] | None]) -> list[T]:
     found: list[T] = []
     for slot in slots:
-        if isinstance(slot, list):
+        if type(slot) is list:
             found += slot
         elif slot is not None:
-            found.append(slot)
+            found.append(slot)  # type: ignore[arg-type]
     return found
 
 
-def regroup(like: Iterable[object], items: Iterable[T]) -> list[T | list[T] | None]:
+def regroup(like: Sequence[object], items: list[T]) -> list[T | list[T] | None]:
     """The inverse of `leaves`: `items` in the shape of the slots `like`."""
+    for slot in like:
+        if slot is None or type(slot) is list:
+            break
+    else:
+        return items  # type: ignore[return-value]
     rest = iter(items)
     return [
         None if slot is None else [next(rest) for _ in slot] if isinstance(slot, list) else next(rest)
@@ -104,14 +109,14 @@ class Node:
 class Block:
     """A program, or the body of a node. A loop's body yields its next condition first.
 
-    A program's `mesh` is where ops run that nothing else places; `function` names it if it is a `func.func`.
+    A program's `mesh` is where ops run that nothing else places; `function` is its `func.func`, if any.
     """
 
     nodes: list[Node] = field(default_factory=list)
     args: list[Value] = field(default_factory=list)
     yields: list[Value] = field(default_factory=list)
     mesh: Mesh | None = None
-    function: str | None = None
+    function: Any = None
 
     def walk(self) -> Iterator[Node]:
         for node in self.nodes:

@@ -188,7 +188,7 @@ def _check_use(entry: OpDef, operands: int, attrs: Mapping[str, Any]) -> None:
         raise CompileError(f"{entry.name} takes {entry.kernel.nin} operands, not {operands}")
     if inspect.isfunction(entry.kernel):
         try:
-            inspect.signature(entry.kernel).bind(
+            inspect.signature(entry.kernel, follow_wrapped=False).bind(
                 *range(operands), **dict.fromkeys(entry.kernel_attrs & attrs.keys())
             )
         except TypeError as error:

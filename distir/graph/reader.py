@@ -39,6 +39,10 @@ _NOT_A_TENSOR = Tensor((), "undefined")
 
 def read(module: ModuleOp) -> Block:
     """The module's graph. Each input that an in-place op overwrites gets an output with `state:true`."""
+    if not isinstance(module, ModuleOp):
+        raise CompileError(
+            f"expected a module, as distir.load and distir.parse give, not a {type(module).__name__}"
+        )
     with paused_gc():
         return _Reader().program(module)
 
@@ -69,6 +73,8 @@ class _Reader:
         ops, block = list(module.body.block.ops), self.root
         if len(ops) == 1 and ops[0].name == "func.func":
             self.function(ops[0])
+        elif func := next((op for op in ops if op.name == "func.func"), None):
+            raise CompileError("a function to partition must be the only op of its module", locate(func))
         else:
             self.fill(block, ops)
         stated = block.state()
@@ -85,7 +91,7 @@ class _Reader:
         if len(func.regions[0].blocks) != 1:
             raise CompileError("a function to partition has exactly one block", locate(func))
         body = func.regions[0].block
-        block.function = value_of(func.properties["sym_name"])
+        block.function = func
         names = attrs.get("input_names") or [arg.name_hint or f"arg{arg.index}" for arg in body.args]
         for name, arg in zip(names, body.args):
             (value,) = self.define([arg])

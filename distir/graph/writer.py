@@ -72,9 +72,9 @@ class _Writer:
         body.add_ops(self.ops(block, [n for n in block.nodes if n.name not in INPUT_NAMES | OUTPUT_NAMES]))
         returned = [self.values[leaves(node.operands)[0]] for node in outputs.values()]
         body.add_op(ReturnOp(*returned))
-        func = FuncOp(
-            block.function or "", (body.arg_types, [value.type for value in returned]), Region(body)
-        )
+        old, signature = block.function, (body.arg_types, [value.type for value in returned])
+        func = FuncOp(old.sym_name.data, signature, Region(body), old.sym_visibility)
+        func.attributes = {key: attr for key, attr in old.attributes.items() if key != "default_mesh"}
         func.attributes["input_names"] = attribute_of(tuple(inputs))
         func.attributes["output_names"] = attribute_of(tuple(outputs))
         return func
