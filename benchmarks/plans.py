@@ -1,0 +1,225 @@
+"""Whole-program plans beside XLA's and DTensor's, as modelled times of one step on 8 ranks.
+
+    python benchmarks/plans.py [--count 40] [--first-seed 0] [--patience 5]
+
+Needs torch, and jax with the packages that `peers.xla_devices` names, but no GPU. The models are the named
+ones of models.py and `--count` randomly annotated MLPs and GPT blocks. XLA's plan is the HLO that Shardy
+and the GPU pipeline compile. DTensor's is what it dispatches on rank 0, with flattened meshes and the better
+of its two planners. On three mesh axes they can search for many minutes, so each is stopped after
+`--patience` seconds of CPU time; the table marks those models.
+
+The default cost model prices all three: work, bytes received and collectives, on the busiest rank. Work
+is that of the matrix products, at 2 flops a multiply-add. Other ops count for nobody, as each compiler
+cuts and fuses them differently; they are under 1% of distir's work here. Nothing runs on a device.
+The exit status is 1 if a peer's plan is faster than distir's anywhere.
+"""
+
+import argparse
+import contextlib
+import json
+import math
+import re
+import signal
+import statistics
+import sys
+from typing import NamedTuple
+
+import peers
+from distir.passes.box import steps_of
+from models import NAMED, RANKS, JaxOps, TorchOps, drawn, module_of
+
+import distir
+from distir.graph.nodes import STEP
+
+TIE = 1.001
+"""distir also weighs the work that is not counted here, so times this close are equal."""
+
+
+class Figures(NamedTuple):
+    flops: int
+    received: int
+    """In float32 elements."""
+    collectives: int
+    steps: list
+
+    @property
+    def seconds(self):
+        return self.flops / distir.CostModel.flops + peers.seconds(self._asdict())
+
+    def __str__(self):
+        return (
+            f"{self.seconds * 1e3:.4f} ms: {self.flops:,} flops, {self.received:,} elements received, "
+            f"{self.collectives} collectives" + "".join(f"\n      {step}" for step in self.steps)
+        )
+
+
+def from_tally(flops, tally):
+    steps = [f"{kind} of {size:,} elements in a group of {n}" for kind, n, size in tally["steps"]]
+    return Figures(flops, tally["received"], tally["collectives"], steps)
+
+
+def product_flops(program):
+    """The work of the matrix products in a rank's graph. No model transposes a left operand."""
+    products = (node for node in program.walk() if node.name == "pd_op.matmul")
+    return sum(2 * node.results[0].tensor.size * node.operands[0].shape[-1] for node in products)
+
+
+def distir_figures(model):
+    plan = distir.partition(module_of(model))
+    steps = [
+        "; ".join(
+            f"{step.kind} of {tensor} from {step.source} to {step.target}" for step, tensor in steps_of(node)
+        )
+        for node in plan.boxed.walk()
+        if node.name == STEP
+    ]
+    each = (
+        Figures(product_flops(plan.graph(rank)), load.received_bytes // 4, load.collectives, steps)
+        for rank, load in plan.loads.items()
+    )
+    return max(each, key=lambda figures: figures.seconds)
+
+
+def hlo_flops(hlo):
+    """The work of the dots and the cuBLAS calls in compiled HLO."""
+    shapes, flops = {}, 0
+    for name, dims, rest in re.findall(r"^\s*(?:ROOT )?(%\S+) = \(?\w+\[([\d,]*)\](.*)", hlo, re.MULTILINE):
+        shapes[name] = json.loads(f"[{dims}]")
+        if contracted := re.search(r'lhs_contracting_(?:dims=\{|dimensions":\[)([\d,"]*)', rest):
+            left = shapes[re.search(r" (?:dot|custom-call)\((%[\w.-]+)", rest)[1]]
+            depth = math.prod(left[int(dim)] for dim in re.findall(r"\d+", contracted[1]))
+            flops += 2 * math.prod(shapes[name]) * depth
+    return flops
+
+
+def xla_figures(model, devices):
+    import jax
+
+    def sharding(words, name):
+        return peers.xla_sharding(devices, model.mesh, words.split(), len(model.shape(name)))
+
+    inputs = {
+        name: jax.ShapeDtypeStruct(model.shape(name), "float32", sharding=sharding(words, name))
+        for name, words in model.inputs.items()
+    }
+    step = jax.jit(
+        lambda arrays: model.forward(JaxOps(), **arrays), out_shardings=sharding(model.output, "x")
+    )
+    hlo = step.lower(inputs).compile().as_text()
+    return from_tally(hlo_flops(hlo), peers.xla_tally(hlo, RANKS))
+
+
+def dtensor_run(model, mesh):
+    from torch._subclasses import FakeTensor
+    from torch.distributed.tensor import DTensor
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils.flop_counter import flop_registry
+
+    flops = []
+
+    class LocalWork(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if DTensor in types:
+                return NotImplemented  # see the local calls that it turns into
+            result = func(*args, **(kwargs or {}))
+            # DTensor infers shapes by running the global op on fake tensors.
+            if func.overloadpacket in flop_registry and not isinstance(args[0], FakeTensor):
+                flops.append(flop_registry[func.overloadpacket](*args, **(kwargs or {}), out_val=result))
+            return result
+
+    inputs = {
+        name: peers.dtensor_input(mesh, model.shape(name), words.split())
+        for name, words in model.inputs.items()
+    }
+
+    def step():
+        with LocalWork():
+            model.forward(TorchOps(), **inputs).redistribute(
+                mesh, peers.dtensor_placements(model.output.split())
+            )
+
+    tally = peers.dtensor_tally(step)
+    return from_tally(sum(flops), tally)
+
+
+class OutOfPatience(BaseException):
+    """Not an `Exception`, which DTensor would catch."""
+
+
+@contextlib.contextmanager
+def cpu_limit(seconds):
+    def stop(*_):
+        raise OutOfPatience
+
+    signal.signal(signal.SIGVTALRM, stop)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
+def dtensor_figures(model, patience):
+    """The better plan of DTensor's two planners, if either has one, and a note on any that has none."""
+    found, notes = [], []
+    for planner in ("greedy", "min-cost"):
+        with peers.dtensor_mesh(model.mesh, flatten=True, min_cost=planner == "min-cost") as mesh:
+            try:
+                with cpu_limit(patience):
+                    found.append(dtensor_run(model, mesh))
+            except OutOfPatience:
+                notes.append(f"{planner} was stopped")
+            except (RuntimeError, AssertionError):
+                notes.append(f"{planner} refuses")
+    return min(found, key=lambda figures: figures.seconds, default=None), ", ".join(notes)
+
+
+def compare(model, devices, patience):
+    """Print a row of the table. Returns distir's figures, and those of each peer that has a plan."""
+    ours, (dtensor, note) = distir_figures(model), dtensor_figures(model, patience)
+    theirs = {"XLA": xla_figures(model, devices), "DTensor": dtensor}
+    cells = [
+        f"{peer.seconds / ours.seconds:9.2f} {peer.flops / ours.flops:5.2f}" if peer else f"{'-':>9} {'-':>5}"
+        for peer in theirs.values()
+    ]
+    mesh, tokens = "x".join(map(str, model.mesh)), math.prod(model.tokens)
+    print(f"{model.name:22} {mesh:>5} {tokens:7} {ours.seconds * 1e3:10.3f}", *cells, note, flush=True)
+    return ours, {name: peer for name, peer in theirs.items() if peer}
+
+
+def summarize(title, results):
+    for peer in ("XLA", "DTensor"):
+        if ratios := [theirs[peer].seconds / ours.seconds for ours, theirs in results if peer in theirs]:
+            faster, slower = sum(r > TIE for r in ratios), sum(r * TIE < 1 for r in ratios)
+            print(
+                f"{title}: {statistics.geometric_mean(ratios):.2f}x {peer} in the geometric mean; "
+                f"faster on {faster}, level on {len(ratios) - faster - slower}, slower on {slower}"
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--count", type=int, default=40, help="how many random models")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--patience", type=float, default=5, help="CPU seconds for each DTensor planner")
+    args = parser.parse_args()
+    devices = peers.xla_devices("gpu", RANKS)
+    models = [*NAMED, *map(drawn, range(args.first_seed, args.first_seed + args.count))]
+    print("The peers' time and work are multiples of distir's.\n")
+    print(f"{'model':22} {'mesh':>5} {'tokens':>7} {'distir ms':>10} {'XLA':>9}  work {'DTensor':>9}  work")
+    results = [compare(model, devices, args.patience) for model in models]
+    print()
+    summarize("named", results[: len(NAMED)])
+    summarize("random", results[len(NAMED) :])
+    losses = [
+        f"\n{model}\n  distir: {ours}\n  {name}: {peer}"
+        for model, (ours, theirs) in zip(models, results)
+        for name, peer in theirs.items()
+        if ours.seconds > peer.seconds * TIE
+    ]
+    print(*losses, sep="\n")
+    return bool(losses)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
