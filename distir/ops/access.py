@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distir.layout import Shape, Tensor
+from distir.layout import DYNAMIC, Shape, Tensor
 from distir.ops.formulas import Term, apply, extent, positions
 from distir.ops.patterns import Array, axis_of, broadcast, dims_of, factors_in, moving, summing
 from distir.ops.registry import define
-from distir.ops.rule import Call, Dim, Dims, Entry, Rule
+from distir.ops.rule import Call, Dim, Dims, Entry, NoRule, Rule
 
 SELECT, POINTS, ALONG = "select", "points", "along"
 """How an index addresses a tensor.
@@ -48,6 +48,8 @@ class Access(NamedTuple):
     @classmethod
     def of(cls, x: Tensor, index: Tensor | list[Tensor], mode: str, axis: int = 0) -> "Access":
         span, dims = _indexed(mode, axis, x.ndim, index), dims_of(x.shape)
+        if span.stop == DYNAMIC:
+            raise NoRule("the number of coordinates is known only at run time")
         if span.stop > x.ndim:
             raise ValueError(f"{x} has too few dimensions for the index")
         indexed = factors_in(dims[span.start : span.stop])
@@ -191,23 +193,33 @@ def _rows(
     else:
         coordinates = list(np.moveaxis(index, -1, 0)) if mode == POINTS else [index]
     own = np.shape(coordinates[0])
-    here = np.ones(math.prod(own), bool)
+    here = np.ones(own, bool)
     for at, (place, size) in enumerate(zip(places, map(int, extents))):
-        wanted = np.ravel(coordinates[at]).astype(np.int64, copy=False)
-        counted = ~np.isin(wanted, list(ignored)) if ignored else np.True_
-        if (outside := ((wanted < -size) | (wanted >= size)) & counted).any():
-            raise IndexError(f"index {wanted[outside][0]} is out of range for a dimension of {size}")
-        coordinates[at] = local = np.where(wanted < 0, wanted + size, wanted) - (
-            place[0] if place.size else 0
-        )
-        here &= counted & (local >= 0) & (local < place.size)
+        wanted = np.asarray(coordinates[at], np.int64)
+        for value in ignored:
+            here &= wanted != value
+            wanted = np.where(here, wanted, 0)
+        low, high = wanted.min(initial=0), wanted.max(initial=0)
+        if here.any() and (low < -size or high >= size):
+            raise IndexError(
+                f"index {low if low < -size else high} is out of range for a dimension of {size}"
+            )
+        if low < 0:
+            wanted = np.where(wanted < 0, wanted + size, wanted)
+        if place.size != size:
+            wanted = wanted - (place[0] if place.size else 0)
+            here &= (wanted >= 0) & (wanted < place.size)
+        coordinates[at] = wanted
     if mode == ALONG:
-        grid = np.indices(own).reshape(len(own), here.size)
+        if any(n > have for dim, (n, have) in enumerate(zip(own, shape)) if dim not in span):
+            raise IndexError(f"an index of shape {list(own)} does not fit in {list(shape)}")
+        grid: Any = np.indices(own, sparse=True)
         coordinates = [*grid[: span.start], *coordinates, *grid[span.stop :]]
         span = range(len(shape))
     before, among, after = shape[: span.start], shape[span.start : span.stop], shape[span.stop :]
-    rows = np.ravel_multi_index([c[here] for c in coordinates], among) if here.any() else np.zeros(0, np.intp)
-    return _Rows((math.prod(before), math.prod(among), math.prod(after)), (*before, *own, *after), rows, here)
+    rows = sum((line * math.prod(among[at:]) for at, line in enumerate(coordinates[:-1], 1)), coordinates[-1])
+    folded = math.prod(before), math.prod(among), math.prod(after)
+    return _Rows(folded, (*before, *own, *after), np.ravel(rows if here.all() else rows[here]), here.ravel())
 
 
 def _take(

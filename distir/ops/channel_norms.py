@@ -11,6 +11,7 @@ from distir.ops.formulas import Axes, Term, along, define_formula
 from distir.ops.patterns import (
     channel_of,
     dims_of,
+    factor_of,
     gradient_rule,
     reduced_dims,
 )
@@ -100,7 +101,9 @@ def _batch_norm_rule(call: Call) -> Rule:
 
 def _in_groups(x: Term, channel: int, groups: int) -> tuple[Term, Axes]:
     """`x` with its channels cut into groups, and the dimensions that a group spans."""
-    grouped = x.reshape((*x.shape[:channel], groups, x.shape[channel] // groups, *x.shape[channel + 1 :]))
+    grouped = x.reshape(
+        (*x.shape[:channel], groups, x.shape[channel] // max(groups, 1), *x.shape[channel + 1 :])
+    )
     return grouped, _others(grouped.ndim, 0, channel)
 
 
@@ -133,12 +136,14 @@ def _group_norm_rule(call: Call) -> Rule:
     x, groups = call.tensor(0), call.attrs["groups"]
     channel = channel_of(call.attrs.get("data_format", "NCHW"), x.ndim)
     spatial = _others(x.ndim, 0, channel)
-    if groups < 1 or (x.shape[channel] != DYNAMIC and x.shape[channel] % groups):
+    if x.shape[channel] > 0 and (groups < 1 or x.shape[channel] % groups):
         raise ValueError(f"{x.shape[channel]} channels do not make {groups} groups")
     within = (*spatial, channel) if groups == 1 else spatial
     # The expansion's reshape cannot move a dynamic dimension.
-    dims = dims_of(x.shape, within if DYNAMIC in x.shape[channel:] else ())
-    vector, statistics = (dims[channel],), (dims[0], (f"d{channel}", groups) if groups > 1 else 1)
+    whole = {*within} if DYNAMIC in x.shape[channel:] else set()
+    dims = dims_of(x.shape, whole | {channel} if x.shape[channel] == DYNAMIC else whole)
+    factor = factor_of(dims[channel])
+    vector, statistics = (dims[channel],), (dims[0], (factor, groups) if factor and groups != 1 else groups)
     reduced = tuple(dims[dim] for dim in within)
     return statistics_rule(x, [dims, vector, vector], [dims, statistics, statistics], reduced)
 

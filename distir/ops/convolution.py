@@ -123,10 +123,9 @@ def _rule(call: Call) -> Rule:
         taken, given = given, taken
         wanted = call.ints(2) if call.operands[2:] else attrs.get("output_size", ())
         counts = _transposed_sizes(windows, sizes, attrs.get("output_padding", ()), wanted)
-        tiled = [
-            not wanted and w.tiles(m) and (m == n * w.size or m == n)
-            for w, n, m in zip(windows, sizes, counts)
-        ]
+        # SAME padding is worked out from the input's size, which differs on a rank.
+        fixed = not wanted and not any(attrs.get("output_padding", ()))
+        tiled = [fixed and w.tiles(w.size) and (algorithm != "SAME" or w.size == 1) for w in windows]
     else:
         counts = tuple(w.count(n) for w, n in zip(windows, sizes))
         tiled = [w.tiles(n) for w, n in zip(windows, sizes)]

@@ -26,6 +26,9 @@ from distir.ops.patterns import (
 from distir.ops.registry import define
 from distir.ops.rule import Call, NoRule, Rule
 
+_BLOCK = 1 << 14
+"""About this many elements are hashed at a time, so that the passes over them stay in the cache."""
+
 
 def _key(
     seed_tensor: Array | None, *, seed: int = 0, salt: int = 0, run_seed: int = 0, call_index: int = 0
@@ -49,21 +52,32 @@ def _poisson_quantile(share: Array, rate: Array) -> Any:
     return np.where(rate == 0, 0, np.where(special("pdtr")(lower, rate) >= share, lower, guess))
 
 
+def _shares(bits: Array, kind: Any) -> Any:
+    """Numbers in [0, 1) from the highest bits."""
+    digits = np.finfo(kind).nmant + 1
+    return (bits >> np.uint64(64 - digits)).view(np.int64).astype(kind) * kind(2.0**-digits)
+
+
 def _random(
     key: Array, places: list[Array] | None, like: Array | None, *, distribution: str, dtype: str
 ) -> Any:
     """A "uniform" draw from [0, 1), a standard "normal" one, or a "poisson" one at the rates `like`."""
-    start, step = key.astype(np.uint64)[:, None]
-    bits = start
-    for place in places or ():
-        bits = _mixed(bits[..., None] + place.astype(np.uint64) * (step | np.uint64(1)))
-    kind = np.dtype(dtype).type
-    digits = np.finfo(kind).nmant + 1
-    uniform = (bits[0] >> np.uint64(64 - digits)).astype(np.int64).astype(kind) * kind(2.0**-digits)
-    if distribution == "normal":  # Box and Muller's transform
-        other = (_mixed(bits + step)[0] >> np.uint64(11)).astype(np.int64).astype(kind) * kind(2.0**-53)
-        return np.sqrt(-2 * np.log1p(-uniform)) * np.cos(kind(2 * np.pi) * other)
-    return _poisson_quantile(uniform, like) if distribution == "poisson" and like is not None else uniform
+    rows, step = key.astype(np.uint64)[:, None]
+    *outer, columns = [place.astype(np.uint64) * (step | np.uint64(1)) for place in places or [np.zeros(1)]]
+    for line in outer:
+        rows = _mixed(rows[:, None] + line).ravel()
+    kind, height = np.dtype(dtype).type, _BLOCK // max(len(columns), 1) + 1
+    drawn = np.empty((len(rows), len(columns)), kind)
+    for top in range(0, len(rows), height):
+        bits = _mixed(rows[top : top + height, None] + columns)
+        block = _shares(bits, kind)
+        if distribution == "normal":  # Box and Muller's transform
+            block = np.sqrt(-2 * np.log1p(-block)) * np.cos(
+                kind(2 * np.pi) * _shares(_mixed(bits + step), kind)
+            )
+        drawn[top : top + height] = block
+    shaped = drawn.reshape([len(place) for place in places or ()])
+    return _poisson_quantile(shaped, like) if distribution == "poisson" and like is not None else shaped
 
 
 def _random_rule(call: Call) -> Rule:

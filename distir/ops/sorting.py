@@ -1,17 +1,25 @@
 """Sorting, and the ops whose result shape depends on the data."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from distir.graph.builder import NodeBuilder
+from distir.graph.nodes import Value, leaves
 from distir.layout import DYNAMIC
-from distir.ops.access import ALONG, spread
+from distir.ops.access import ALONG, spread, take
+from distir.ops.formulas import Term, Traced, along, apply, define_formula, positions
 from distir.ops.patterns import Array, axis_of, dims_of, gradient_rule, unbroadcast
 from distir.ops.registry import define
 from distir.ops.rule import Call, Rule
 
 _SHORT_ROW = 128
 """Up to this length, sorting a row is faster than partitioning it first."""
+
+_MOST_BLOCKS = 48
+"""The row of a top-k splits over a number of ranks that divides this."""
 
 
 def _order(x: Array, axis: int, descending: bool) -> Any:
@@ -28,20 +36,61 @@ def _argsort(x: Array, *, axis: int = -1, descending: bool = False) -> tuple[Any
     return np.take_along_axis(x, order, axis), order
 
 
+def _candidates(rows: Array, count: int, largest: bool) -> Array | None:
+    """The positions of each row's `count` best, in order; None if partitioning would have to break a tie."""
+    edge = rows.shape[-1] - count if largest else count - 1
+    parted = np.argpartition(rows, edge)
+    bar = np.take_along_axis(rows, parted[..., edge : edge + 1], -1)
+    if np.any(np.count_nonzero(rows >= bar if largest else rows <= bar, -1) != count) or np.isnan(rows).any():
+        return None
+    return np.sort(parted[..., edge:] if largest else parted[..., :count])
+
+
 def _topk(x: Array, k: Array, *, axis: int = -1, largest: bool = True) -> tuple[Any, Any]:
     if not x.ndim:
         return x, 0
     rows, n, count = np.moveaxis(x, axis, -1), x.shape[axis], int(k.item())
-    if n > _SHORT_ROW and 0 < count < n:
-        parted = np.argpartition(rows, n - count if largest else count - 1)
-        chosen = np.sort(parted[..., n - count :] if largest else parted[..., :count])
-        order = np.take_along_axis(chosen, _order(np.take_along_axis(rows, chosen, -1), -1, largest), -1)
-    else:
+    chosen = _candidates(rows, count, largest) if n > _SHORT_ROW and 0 < count < n else None
+    if chosen is None:
         order = _order(rows, -1, largest)[..., :count]
+    else:
+        order = np.take_along_axis(chosen, _order(np.take_along_axis(rows, chosen, -1), -1, largest), -1)
     return np.moveaxis(np.take_along_axis(rows, order, -1), -1, axis), np.moveaxis(order, -1, axis)
 
 
-def _topk_grad(x: Array, order: Array, grad: Array, k: Array | None = None, *, axis: int = -1) -> Any:
+def _blocks(n: int, k: int) -> int:
+    """Into how many equal blocks, of at least k elements, a row is cut so that ranks can share them."""
+    most = math.gcd(n, _MOST_BLOCKS)
+    return max(
+        (blocks for blocks in range(2, most + 1) if not most % blocks and n >= blocks * k > 0), default=1
+    )
+
+
+def _expand_topk(
+    b: NodeBuilder, x: Value, k: Value, *, axis: int = -1, largest: bool = True
+) -> tuple[Value, Value]:
+    """Take the best of each block, and then the best of those. Only these candidates are gathered."""
+    axis, row, count = axis_of(axis, x.ndim), Traced(b, x), int(Traced(b, k).item())
+    before, n, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    blocks = _blocks(n, count)
+
+    def best(term: Term, dim: int) -> list[Term]:
+        return [
+            Traced(b, v)
+            for v in leaves(b.multi("topk", term.value, k, axis=dim, largest=largest, sorted=True))
+        ]
+
+    def merged(term: Term) -> Term:
+        return apply("prim.whole_along", term, dim=axis).reshape((*before, blocks * count, *after))
+
+    blocked = row.reshape((*before, blocks, n // blocks, *after))
+    values, within = best(blocked, axis + 1)
+    places = within + along(positions(blocked, axis) * (n // blocks), axis, blocked.ndim)
+    values, order = best(merged(values), axis)
+    return values.value, take(merged(places), order, ALONG, axis).value
+
+
+def _topk_grad(x: Term, order: Term, grad: Term, k: Term = None, *, axis: int = -1) -> Any:
     return spread(x, order, grad, ALONG, axis) if x.ndim else grad
 
 
@@ -61,10 +110,28 @@ def _sorted_rule(call: Call) -> Rule:
     return Rule([dims_of(x.shape, {axis})], [result, result], dtypes=[x.dtype, "int64"])
 
 
+def _topk_rule(call: Call) -> Rule:
+    rule, x = _sorted_rule(call), call.tensor(0)
+    axis, k = axis_of(call.attrs.get("axis", -1), x.ndim), call.tensor(1).value
+    # The expansion's reshape cannot move a dynamic dimension.
+    if not x.ndim or k is None or DYNAMIC in x.shape[axis:]:
+        return rule
+    row = f"d{axis}"
+    units = {row: _blocks(x.shape[axis], int(k[0]))}
+    return replace(rule, operands=[dims_of(x.shape)], reductions={row: None}, expanded=[row], units=units)
+
+
+def _whole_along_rule(call: Call) -> Rule:
+    """An identity that has one dimension gathered."""
+    dims = dims_of(call.tensor(0).shape, {call.attrs["dim"]})
+    return Rule([dims], [dims])
+
+
+define("prim.whole_along", lambda x: x, _whole_along_rule)
 define("argsort", _argsort, _sorted_rule)
 define("argsort_grad", _argsort_grad, gradient_rule(_sorted_rule, "y1 x0 g0", "x0"))
-define("topk", _topk, _sorted_rule)
-define("topk_grad", _topk_grad, gradient_rule(_sorted_rule, "x0 y1 g0 x1", "x0"))
+define("topk", _topk, _topk_rule, expand=_expand_topk)
+define_formula("topk_grad", _topk_grad, gradient_rule(_topk_rule, "x0 y1 g0 x1", "x0"))
 
 
 def _masked_select(x: Array, mask: Array) -> Any:

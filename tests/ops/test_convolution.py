@@ -44,6 +44,7 @@ CONVOLUTIONS = [
     convolution("conv3d_transpose", (1, 2, 2, 3, 2), (2, 2, 2, 3, 2), strides=(2, 2, 1), data_format="NCDHW"),
 ]
 TRANSPOSED = [
+    convolution("conv2d_transpose", (1, 2, 2, 6), (2, 2, 1, 3), (), strides=(1, 3), padding_algorithm="SAME"),
     convolution(
         "conv2d_transpose",
         (2, 4, 3, 3),

@@ -83,6 +83,8 @@ TOPKS = [
     example(
         "topk", floats(2, 200), 3, axis=-1, largest=True, expect=lambda x, _: (None, np.argsort(-x)[:, :3])
     ),
+    example("topk", floats(2, 24, 2), 2, axis=1, largest=True),
+    example("topk", floats(5, 12), 3, axis=-1, largest=False, dynamic=(5,)),
 ]
 ARGSORT = example("argsort", floats(4, 5), axis=0, expect=lambda x: (np.sort(x, 0), np.argsort(x, 0)))
 
@@ -110,7 +112,7 @@ GRADIENTS = [
     *(gradient(case, "x1 x2 g0", "x0 x2") for case in WRITES),
     *(gradient(case, "x0 x1 x2 y0 g0", "x0 x2") for case in PUTS),
     *(gradient(case, "x0 x1 x2 g0", "x0 x2") for case in INDEX_PUTS),
-    gradient(TOPKS[0], "x0 y1 g0 x1"),
+    *(gradient(case, "x0 y1 g0 x1") for case in TOPKS),
     gradient(ARGSORT, "y1 x0 g0"),
 ]
 
@@ -141,6 +143,13 @@ def test_result_shape_depends_on_the_data(case):
     results = lookup(f"pd_op.{case.name}").kernel(*case.operands, **case.attrs)
     for got, want in zip(results if isinstance(results, tuple) else [results], case.expect, strict=True):
         np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_topk_breaks_ties_by_position_under_every_split(largest):
+    x = integers(2, 240, low=0, high=9)
+    order = np.argsort(-x if largest else x, kind="stable")[:, :4]
+    check(example("topk", x, 4, largest=largest, expect=(None, order)))
 
 
 @pytest.mark.parametrize("row", [5, -6])

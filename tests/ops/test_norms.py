@@ -58,6 +58,7 @@ BATCH = [
     batch_norm("batch_norm_", floats(2, 3, 4), 3, use_global_stats=True),
 ]
 GROUP = [
+    example("group_norm", floats(3, 2, 4), floats(2), floats(2), groups=2),
     example("group_norm", floats(2, 12, 5), floats(12), floats(12), groups=6),
     example("group_norm", floats(3, 2, 5, 4), floats(4), None, groups=2, data_format="NHWC", dynamic=(3,)),
     example("group_norm", floats(2, 5, 3), None, floats(5), groups=1),

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ops.harness import EXAMPLED, floats
 
 import distir
 from distir import Rule
 from distir.ops import registry
-from ops.harness import EXAMPLED, floats
 
 HERE = Path(__file__).parent
 ROWS = Rule([("i", "k")], [("i",)])

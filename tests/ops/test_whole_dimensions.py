@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from ops.harness import floats, integers
 
 import distir
 from distir.runtime.simulator import simulate
-from ops.harness import floats, integers
 
 PAIR, SQUARE = distir.Mesh([0, 1]), distir.Mesh([[0, 1], [2, 3]])
 SLOW_COMPUTE = distir.CostModel(latency=0.0, flops=1.0)
@@ -101,6 +101,15 @@ def test_a_split_vocabulary_is_never_gathered():
     assert collectives(plan) == ["comm.all_reduce"] * 3
     assert plan.report.received_bytes == 4 * 6 * (8 + 1 + 2)
     np.testing.assert_allclose(distir.run(plan, inputs)["y"], distir.run(module, inputs)["y"], atol=1e-3)
+
+
+def test_topk_gathers_only_candidates():
+    inputs = {"x": floats(2, 48_000)}
+    module, plan = compiled(
+        lambda b, x: b.multi("topk", x, 3)[1], inputs, {"x": "S[1]"}, cost=distir.CostModel(latency=0.0)
+    )
+    assert plan.report.received_bytes < inputs["x"].nbytes / 100
+    np.testing.assert_array_equal(distir.run(plan, inputs)["y"], distir.run(module, inputs)["y"])
 
 
 @pytest.mark.parametrize(("is_test", "state"), [(False, {"mean", "variance"}), (True, set())])
