@@ -203,9 +203,11 @@ define_formula(
     gradient_rule(_group_norm_rule, "x0 x1 x2 y0 y1 y2 g0", "x0 x1 x2"),
     localize=_local_groups,
 )
-define_formula("instance_norm", _instance_norm, _instance_norm_rule)
+# Paddle's own gradient would read the saved statistics, so the pair must stay together.
+define_formula("instance_norm", _instance_norm, _instance_norm_rule, own_kernel_only=True)
 define_formula(
     "instance_norm_grad",
     _instance_norm_grad,
     gradient_rule(_instance_norm_rule, "x0 x1 x2 y1 y2 g0", "x0 x1 x2"),
+    own_kernel_only=True,
 )

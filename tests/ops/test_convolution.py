@@ -1,6 +1,8 @@
 """Convolution and pooling."""
 
 import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from ops.harness import check, check_gradient, each, example, floats, gradient
 from scipy.signal import correlate
 
@@ -143,3 +145,26 @@ def test_every_split_matches_one_device(case):
 @each(GRADIENTS)
 def test_gradient(case):
     check_gradient(case)
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@settings(derandomize=True, deadline=None, max_examples=15)
+@given(
+    name=st.sampled_from(["conv2d", "conv2d_transpose"]),
+    groups=st.integers(1, 3),
+    sizes=pairs(5, 8),
+    kernel=pairs(1, 3),
+    strides=pairs(1, 3),
+    paddings=pairs(0, 1),
+    dilations=pairs(1, 2),
+    padding_algorithm=st.sampled_from(["EXPLICIT", "SAME", "VALID"]),
+)
+def test_any_geometry(name, groups, sizes, kernel, **attrs):
+    x, weight = (2, 2 * groups, *sizes), (2 * groups, 2, *kernel)
+    rest, roles = ([], "x0 x1 g0") if name == "conv2d" else ([()], "x0 x1 g0 x2")
+    case = convolution(name, x, weight, *rest, groups=groups, **attrs)
+    check(case)
+    check_gradient(gradient(case, roles, "x0 x1"))
