@@ -78,7 +78,7 @@ class Emitter:
         if versions is None:
             versions = self.versions[source] = []
         for version in versions:
-            if version.value.layout == layout:
+            if (held := version.value.layout) is layout or (hash(held) == hash(layout) and held == layout):
                 return version.value
         if source.opaque:
             raise CompileError(f"{user.name} needs a tensor array that lives on another mesh", user.location)
@@ -168,7 +168,7 @@ class Emitter:
 
     def operand(self, source: Value, layout: Layout | None, mesh: Mesh, user: Node) -> Value:
         """As `need`; with no layout, the plain tensor that an op on a rank's own values sees."""
-        if layout:
+        if layout is not None:
             return self.need(source, layout, user)
         if source in self.constants:
             return self._constant(source, None, mesh, user)
@@ -179,7 +179,7 @@ class Emitter:
         self.add(Node(TO_LOCAL, [whole], [local], {}, mesh, None, user.location))
         return local
 
-    def like(self, node: Node, operands: Sequence[Value], results: Sequence[Value], mesh: Mesh) -> Node:
+    def like(self, node: Node, operands: list[Value], results: list[Value], mesh: Mesh) -> Node:
         """Append a copy of `node` on other values."""
         made = Node(
             node.name,

@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from functools import cache
+from operator import attrgetter
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -13,8 +15,9 @@ from distir.graph.writer import rewrite
 from distir.layout import Tensor
 from distir.layout.tensor import nominal
 from distir.ops.registry import lookup
+from distir.planning.step import Step
 
-from .box import layout_of, steps_of
+from .box import steps_of
 from .options import parse_bytes
 from .steps import fusion_key
 
@@ -57,13 +60,22 @@ def fuse(block: Block, bucket_bytes: int = BUCKET_BYTES) -> Block:
     return replace(block, nodes=nodes)
 
 
-def _local_bytes(node: Node, values: list[Value]) -> int:
-    return sum(Tensor(layout_of(v, node).local_shape(nominal(v.shape)), v.dtype).nbytes for v in values)
+def _cargo(pairs: tuple[tuple[Step, Tensor], ...]) -> tuple[Hashable, int, int] | None:
+    """What a collective can travel with, its size in bytes, and by how much its data grows."""
+    key = fusion_key(*pairs[0])
+    before, after = (
+        sum(
+            Tensor(end(step).local_shape(nominal(tensor.shape)), tensor.dtype).nbytes
+            for step, tensor in pairs
+        )
+        for end in (attrgetter("source"), attrgetter("target"))
+    )
+    return None if key is None else (key, max(before, after), max(0, after - before))
 
 
 class _Schedule:
     def __init__(self, bucket_bytes: int) -> None:
-        self.limit = bucket_bytes
+        self.limit, self.cargo = bucket_bytes, cache(_cargo)
         self.places: list[_Place] = []
         self.producer: dict[Value, Node] = {}
         self.position: dict[Node, int] = {}
@@ -76,12 +88,8 @@ class _Schedule:
         for value in leaves(node.results):
             self.producer[value] = node
         place = _Place([node])
-        if node.name == STEP and (key := fusion_key(*steps_of(node)[0])) is not None:
-            before, after = (
-                _local_bytes(node, leaves(node.operands)),
-                _local_bytes(node, leaves(node.results)),
-            )
-            place.size, place.growth = max(before, after), max(0, after - before)
+        if node.name == STEP and (cargo := self.cargo(tuple(steps_of(node)))):
+            key, place.size, place.growth = cargo
             buckets = self.buckets.setdefault(key, [])
             if any(self.join(place, at) for at in buckets[-OPEN_BUCKETS:]):
                 return

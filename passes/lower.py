@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from xdsl.context import Context
@@ -31,11 +32,12 @@ from distir.graph.writer import rewrite
 from distir.layout import DYNAMIC, Layout, Mesh, Tensor
 from distir.ops.analysis import call_of, infer, rule_of
 from distir.ops.registry import lookup
+from distir.planning.step import Step
 
 from .box import steps_of
 from .kinds import types_of
 from .placing import is_constant
-from .steps import local_step
+from .steps import LocalStep, local_step
 
 StepAttrs = Callable[[int], Mapping[str, Any]]
 
@@ -59,7 +61,7 @@ class Lowering:
         self._values: dict[Value, Value] = {}
         self._tensors: dict[tuple[Tensor, Layout | None], Tensor] = {}
         self._localized: dict[tuple[Any, ...], tuple[Mapping[str, Any], dict[int, Any]]] = {}
-        self._steps: dict[tuple[Any, ...], StepAttrs] = {}
+        self._steps: dict[tuple[Any, ...], tuple[LocalStep | None, StepAttrs]] = {}
         self._superseded: set[Value] = set()
         self.program = self._block(boxed)
         self.program.function = boxed.function
@@ -92,7 +94,7 @@ class Lowering:
                 raise CompileError(f"{node.name} cannot be lowered: run dist-box first", node.location)
             elif node.name in REINTERPRETING or node.name in (TO_LOCAL, FROM_LOCAL):
                 self._reinterpret(node, nodes)
-            elif self.rank not in mesh_of(node):
+            elif self.rank not in (node.mesh or mesh_of(node)):
                 continue
             elif node.blocks:
                 operands, blocks = self._here(leaves(node.operands)), list(map(self._block, node.blocks))
@@ -152,23 +154,19 @@ class Lowering:
         pairs = steps_of(node)
         steps, tensors = [step for step, _ in pairs], [tensor for _, tensor in pairs]
         operands, results = leaves(node.operands), leaves(node.results)
-        action = local_step(steps, tensors, self.rank)
+        if (key := tuple(pairs)) not in self._steps:
+            self._steps[key] = local_step(steps, tensors, self.rank), partial(_step_attrs, steps, tensors)
+        action, attrs = self._steps[key]
         if action is None or not action.gives:
             self._values.update(
                 (new, self._values[old]) for old, new in zip(operands, results) if old in self._values
             )
         if action is None:
             return
-
-        def attrs(rank: int) -> Mapping[str, Any]:
-            theirs = local_step(steps, tensors, rank)
-            assert theirs is not None
-            return theirs.attrs
-
         taken = [self._values[value] for value in operands] if action.takes else []
         given = list(map(self._define, results)) if action.gives else []
         nodes.append(Node(action.name, taken, given, action.attrs, None, None, node.location))
-        self.by_rank[nodes[-1]] = self._steps.setdefault(tuple(pairs), attrs)
+        self.by_rank[nodes[-1]] = attrs
 
     def _reinterpret(self, node: Node, nodes: list[Node]) -> None:
         """The rank's piece stays as it is, but for the shape that a `dist_reshape` gives it."""
@@ -197,6 +195,12 @@ class Lowering:
                 f"{node.name}: rank {self.rank} holds {piece.tensor}, but needs {wanted.tensor}",
                 node.location,
             )
+
+
+def _step_attrs(steps: Sequence[Step], tensors: Sequence[Tensor], rank: int) -> Mapping[str, Any]:
+    action = local_step(steps, tensors, rank)
+    assert action is not None  # ranks on the same meshes run the same op
+    return action.attrs
 
 
 def _is_split(value: Value) -> bool:

@@ -14,12 +14,15 @@ _DEFAULT = CostModel()
 
 @dataclass(frozen=True)
 class CostedPass(ModulePass, ABC):
-    latency: float | int = _DEFAULT.latency
-    bandwidth: float | int = _DEFAULT.bandwidth
-    flops: float | int = _DEFAULT.flops
+    latency: float | int | str = _DEFAULT.latency
+    bandwidth: float | int | str = _DEFAULT.bandwidth
+    flops: float | int | str = _DEFAULT.flops
 
     def cost(self) -> CostModel:
-        return CostModel(float(self.latency), float(self.bandwidth), float(self.flops))
+        try:  # xDSL takes `1e9` for a string
+            return CostModel(float(self.latency), float(self.bandwidth), float(self.flops))
+        except ValueError as error:
+            raise FormatError(f"{self.name} needs numbers for its costs: {error}") from None
 
 
 def parse_bytes(size: str | float) -> int:

@@ -1,6 +1,6 @@
 """From an annotated module to a plan."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -10,12 +10,17 @@ from distir.errors import CompileError
 from distir.graph.nodes import STEP, Block
 from distir.graph.reader import read
 from distir.planning.cost import CostModel
+from distir.planning.factors import Split
 from distir.planning.search import Search
+from distir.planning.step import LOCAL_KINDS
 from distir.support import paused_gc
 
 from .annotate import annotate_graph
+from .blanks import use_blanks
 from .emitter import Policy
+from .fitting import fit
 from .formulation import Formulation
+from .fuse import BUCKET_BYTES
 from .options import parse_bytes
 from .plan import Plan
 
@@ -57,55 +62,30 @@ def partition(
 def partition_graph(
     program: Block, cost: CostModel, *, auto: bool, memory: int | None, strict: bool, keep: bool
 ) -> Plan:
+    use_blanks(program)
     formulation = Formulation(program, cost, auto=auto, keep=keep)
     for name, node in formulation.fallbacks.items() if strict else ():
         raise CompileError(f"{name} has no sharding rule", node.location)
-    search, policy = Search(formulation.problem, cost, strict), Policy(cost, strict)
+    search = Search(formulation.problem, cost, strict)
 
-    def planned(search: Search, seconds_per_byte: float = 0.0, frugal: bool = False) -> Plan:
-        propagated = formulation.write(search.solve(seconds_per_byte), replace(policy, regather=frugal))
-        return Plan(program, propagated, cost, formulation.fallbacks, *([0] if frugal else []), keep=keep)
+    def planned(splits: Sequence[Split], frugal: bool = False) -> Plan:
+        propagated = formulation.write(splits, Policy(cost, strict, regather=frugal))
+        return Plan(program, propagated, cost, formulation.fallbacks, 0 if frugal else BUCKET_BYTES)
 
-    plan = planned(search)
-    if _fusion_may_pay(plan):
-        hopeful = replace(cost, latency=cost.latency * FUSED_LATENCY_SHARE)
-        plan = min(
-            plan, planned(Search(formulation.problem, hopeful, strict)), key=lambda p: p.report.seconds
+    plan = planned(search.solve())
+    if _fusion_may_pay(plan, search.seconds):
+        hopeful = Search(
+            formulation.problem, replace(cost, latency=cost.latency * FUSED_LATENCY_SHARE), strict
         )
+        plan = min(plan, planned(hopeful.solve()), key=lambda each: each.report.seconds)
     if memory is None or plan.report.peak_bytes <= memory:
         return plan
-    return _fit(lambda price, frugal: planned(search, price, frugal), plan, memory)
+    return fit(search, planned, plan, memory)
 
 
-def _fusion_may_pay(plan: Plan) -> bool:
+def _fusion_may_pay(plan: Plan, seconds: float) -> bool:
     """The search charges each collective its full latency. That misleads only where latency matters."""
-    collectives = sum(node.name == STEP for node in plan.boxed.walk())
-    if not plan.cost.latency or not collectives:
-        return False
-    return plan.report.collectives * plan.cost.latency > 0.02 * plan.report.seconds
-
-
-def _fit(planned: Callable[[float, bool], Plan], unbounded: Plan, memory: int) -> Plan:
-    """Raise the price of memory until a plan fits, then look for a quicker one at lower prices."""
-    tried = [unbounded]
-
-    def fits(price: float) -> bool:
-        for frugal in (False, True):
-            tried.append(planned(price, frugal))
-            if tried[-1].report.peak_bytes <= memory:
-                return True
-        return False
-
-    fair = max(unbounded.report.seconds, 1e-9) / unbounded.report.peak_bytes
-    for power in range(-15, 19, 3):
-        if fits(fair * 2.0**power):
-            low, high = power - 3.0, float(power)
-            for _ in range(3):
-                middle = (low + high) / 2
-                low, high = (low, middle) if fits(fair * 2**middle) else (middle, high)
-            return min((p for p in tried if p.report.peak_bytes <= memory), key=lambda p: p.report.seconds)
-    least = min(plan.report.peak_bytes for plan in tried)
-    raise CompileError(
-        f"no plan was found that fits in {memory:,} bytes a rank: "
-        f"the least peak found is {least:,} bytes ({least / 1e6:.1f} MB)"
+    steps = (
+        node for node in plan.boxed.walk() if node.name == STEP and node.attrs["kind"] not in LOCAL_KINDS
     )
+    return sum(len(node.results) for node in steps) * plan.cost.latency > 0.02 * seconds

@@ -18,6 +18,7 @@ from distir.graph.nodes import (
     OUTPUT_NAMES,
     RESHARD,
     SHADOW_OUTPUT,
+    SHARD_TENSOR,
     WHILE,
     Block,
     Node,
@@ -65,6 +66,8 @@ class _Reader:
         self.successor: dict[Value, Value] = {}
         self.shared_attrs: dict[tuple[Any, ...], tuple[Mapping[str, Any], Any]] = {}
         self.ports: dict[tuple[str, bool, bool], Node] = {}
+        self.arrives_as: dict[Value, Value] = {}
+        self.unsharded: set[Value] = set()
         self.root = Block()
         self.random_ops = 0
         self.any_rounded = False
@@ -79,7 +82,9 @@ class _Reader:
             self.fill(block, ops)
         stated = block.state()
         for name, node in block.inputs().items():
-            if (first := leaves(node.results)[0]) in self.successor and name not in stated:
+            if (
+                first := self.arrives_as.get(port(node), port(node))
+            ) in self.successor and name not in stated:
                 attrs = {"output_name": name, "state": True}
                 block.nodes.append(
                     Node(SHADOW_OUTPUT, [self.latest(first)], [], attrs, None, None, node.location)
@@ -113,6 +118,8 @@ class _Reader:
             raise CompileError(f"{node.name} needs one tensor and the string `{key}`")
         first = self.ports.setdefault((name, is_input, "state" in node.attrs), node)
         if first is node:
+            if is_input and value.layout is None:
+                self.unsharded.add(value)
             return node
         held = port(first)
         if not is_input or held.tensor != value.tensor or not (held.layout and value.layout):
@@ -179,8 +186,17 @@ class _Reader:
                 except DistirError as error:
                     error.location = error.location or node.location
                     raise
+                if name == SHARD_TENSOR and block is self.root:
+                    self.shard_input(node, op)
                 block.nodes.append(node)
         return block
+
+    def shard_input(self, node: Node, op: Operation) -> None:
+        """An input and its first `shard_tensor` are one tensor, so overwriting either changes both."""
+        for plain, sharded in zip(leaves(node.operands), leaves(node.results)):
+            if plain in self.unsharded:
+                self.unsharded.remove(plain)
+                self.slots[op._operands[0]] = self.arrives_as[plain] = sharded
 
     def alias(self, op: Operation, name: str, members: list[Value]) -> None:
         parts: Sequence[Slot] = [members] if name == "builtin.combine" else members

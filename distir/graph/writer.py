@@ -1,6 +1,6 @@
 """From a graph to an xDSL module."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -19,15 +19,18 @@ from distir.graph.nodes import (
     Slot,
     Value,
     leaves,
+    port,
     uses,
 )
 from distir.ops.analysis import overwritten
 from distir.support import paused_gc
 
 
-def write(block: Block) -> ModuleOp:
+def write(block: Block, state: Container[str] | None = None) -> ModuleOp:
+    """`state` names the inputs that in-place ops may overwrite: by default, those with a state output."""
     with paused_gc():
-        writer = _Writer()
+        state = block.state() if state is None else state
+        writer = _Writer([port(node) for name, node in block.inputs().items() if name not in state])
         ops = [writer.function(block)] if block.function else writer.ops(block, block.nodes)
         if block.mesh and ops:
             next(op for op in ops if pir_name(op) != "pir.null").attributes["default_mesh"] = attribute_of(
@@ -57,7 +60,8 @@ def _layouts(slots: Sequence[Slot]) -> tuple[Any, ...]:
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, read_only: list[Value]) -> None:
+        self.read_only = read_only
         self.values: dict[Value, SSAValue] = {}
         self.converted: dict[int, tuple[Mapping[str, Any], dict[str, Attribute]]] = {}
 
@@ -96,7 +100,7 @@ class _Writer:
         for node in nodes:
             operands = node.operands
             if targets := overwritten(node.name, node.attrs):
-                last_use = _last_uses(block) if last_use is None else last_use
+                last_use = _last_uses(block, self.read_only) if last_use is None else last_use
                 operands = self.spare(node, set(targets.values()), last_use, ops)
             op = self.op(node, [self.operand(slot, ops) for slot in operands])
             ops.append(op)
@@ -176,8 +180,8 @@ class _Writer:
 _PIR_DIALECTS = ("pd_op.", "builtin.", "dist_op.", "comm.", "prim.", "pir.")
 
 
-def _last_uses(block: Block) -> dict[Value, Node | None]:
+def _last_uses(block: Block, read_only: list[Value]) -> dict[Value, Node | None]:
     """The last reader of each value that the block owns; None for those that outlive it."""
     owned = {*block.args, *(value for node in block.nodes for value in leaves(node.results))}
     last: dict[Value, Node | None] = {v: node for node in block.nodes for v in uses(node) if v in owned}
-    return last | dict.fromkeys(block.yields)
+    return last | dict.fromkeys(block.yields + read_only)

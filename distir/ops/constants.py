@@ -110,7 +110,7 @@ def _full_with_tensor(value: Array, shape: Array, *, dtype: str) -> Array:
 
 def _empty(shape: Array, *, dtype: str) -> Array:
     """Zeros, so that replicas agree."""
-    return _full(shape=ints(shape), value=0, dtype=dtype)
+    return np.zeros(ints(shape), _full(shape=(), value=0, dtype=dtype).dtype)
 
 
 _define_shaped("full_with_tensor", _full_with_tensor, 1)

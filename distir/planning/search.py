@@ -32,6 +32,16 @@ class Edge(NamedTuple):
     written: bool = False
 
 
+class MemoryPrice(NamedTuple):
+    """Seconds charged for each byte that an op holds beyond its allowance."""
+
+    seconds: float = 0.0
+    allowance: float = 0.0
+
+
+_FREE = MemoryPrice()
+
+
 @dataclass
 class Problem:
     """Variables in program order, each with its options and how often it runs."""
@@ -54,30 +64,32 @@ class Search:
         # Whole numbers of ticks add exactly, so ties break alike in every layer and on every machine.
         self.tick = min(1 / cost.flops, 1 / cost.bandwidth, 1e-9) / 16
         self._eliminator = Eliminator()
-        self._own: dict[tuple[Chooser, Menu, float, float], Costs] = {}
+        self._own: dict[tuple[Chooser, Menu, float, MemoryPrice], Costs] = {}
         self._edges: dict[tuple[Side, Side, Tensor, float, bool], Costs | None] = {}
         self._seconds: dict[tuple[tuple[Layout, ...], tuple[Layout, ...], Tensor], Costs] = {}
         self.exact = False
+        self.seconds = 0.0
+        """What the last solution costs."""
 
-    def solve(self, seconds_per_byte: float = 0.0) -> list[Split]:
-        """A split for each variable. `seconds_per_byte` puts a price on memory."""
+    def solve(self, memory: MemoryPrice = _FREE) -> list[Split]:
+        """A split for each variable."""
         meshes = {chooser.mesh for chooser in self.problem.choosers}
         axes = sorted({axis for mesh in meshes for axis, n in enumerate(mesh.shape) if n > 1})
         splits = [chooser.factors.unsplit for chooser in self.problem.choosers]
         if len(axes) <= 2:
-            splits, best = self._improve(splits, axes, seconds_per_byte)
+            splits, best = self._improve(splits, axes, memory)
             self.exact = best.exact
             if best.exact:
                 return splits
-        splits = self._descend(self._follow(), axes, seconds_per_byte)
-        if 2 < len(axes) <= EXACT_AXES:
-            better, best = self._improve(splits, axes, seconds_per_byte)
+        splits = self._descend(self._follow(), axes, memory)
+        if 2 < len(axes) <= EXACT_AXES and not memory.seconds:  # a price is a rough guide, and is tried often
+            better, best = self._improve(splits, axes, memory)
             self.exact = best.exact
             if better != splits:
-                splits = self._descend(better, axes, seconds_per_byte)
+                splits = self._descend(better, axes, memory)
         return splits
 
-    def _descend(self, splits: list[Split], axes: list[int], memory: float) -> list[Split]:
+    def _descend(self, splits: list[Split], axes: list[int], memory: MemoryPrice) -> list[Split]:
         pairs = list(itertools.combinations(axes, 2))
         # Pairs contain the single axes, which matter only where a pair is too wide to solve exactly.
         moves: list[tuple[int, ...]] = [*pairs, *((axis,) for axis in axes)]
@@ -114,34 +126,34 @@ class Search:
         return [settle(variable) for variable in range(len(choosers))]
 
     def _improve(
-        self, splits: list[Split], axes: Sequence[int], memory: float, turn: int = 0
+        self, splits: list[Split], axes: Sequence[int], memory: MemoryPrice, turn: int = 0
     ) -> tuple[list[Split], Solution]:
         """The best plan among those that differ from `splits` only along `axes`."""
-        offered: dict[tuple[Chooser, Split], tuple[Menu, int]] = {}
-        menus, incumbent = [], []
-        tables: list[Table] = []
-        for variable, key in enumerate(zip(self.problem.choosers, splits)):
-            if key not in offered:
-                menu = key[0].menu(key[1], axes)
-                offered[key] = menu, menu.splits.index(key[1])
-            menu, current = offered[key]
-            menus.append(menu)
-            incumbent.append(current)
-            own = self._own_costs(key[0], menu, self.problem.repeats[variable], memory)
-            tables.append(((variable,) * own.ndim, own))
+        offered: dict[tuple[Chooser, Split, float], tuple[Menu, int, Costs]] = {}
+        for key in dict.fromkeys(keys := list(zip(self.problem.choosers, splits, self.problem.repeats))):
+            chooser, split, repeats = key
+            menu = chooser.menu(split, axes)
+            offered[key] = menu, menu.splits.index(split), self._own_costs(chooser, menu, repeats, memory)
+        offers = [offered[key] for key in keys]
+        menus, incumbent = [offer[0] for offer in offers], [offer[1] for offer in offers]
         sizes = [len(menu.splits) for menu in menus]
+        tables: list[Table] = [
+            ((at,) * own.ndim, own) for at, (_, _, own) in enumerate(offers) if own.ndim or own
+        ]
         for producer, result, consumer, operand, tensor, repeats, written in self.problem.edges:
             source, target = menus[producer].results[result], menus[consumer].operands[operand]
             costs = self._edge_costs(source, target, tensor, repeats, written)
             if costs is not None and producer != consumer:
-                tables.append((tuple([v for v in (producer, consumer) if sizes[v] > 1]), costs))
+                scope = (producer,) * (sizes[producer] > 1) + (consumer,) * (sizes[consumer] > 1)
+                tables.append((scope, costs))
         solution = self._eliminator.minimize(sizes, tables, incumbent, turn)
+        self.seconds = solution.cost * self.tick
         return [menu.splits[choice] for menu, choice in zip(menus, solution.choices)], solution
 
     def _ticks(self, seconds: Costs) -> Costs:
         return np.minimum(np.rint(seconds / self.tick), FORBIDDEN).squeeze()
 
-    def _own_costs(self, chooser: Chooser, menu: Menu, repeats: float, memory: float) -> Costs:
+    def _own_costs(self, chooser: Chooser, menu: Menu, repeats: float, memory: MemoryPrice) -> Costs:
         key = chooser, menu, repeats, memory
         if key not in self._own:
             seconds = chooser.flops(menu.parts) / self.cost.rate(chooser.mesh)
@@ -149,8 +161,10 @@ class Search:
                 if chooser.expansion and chooser.factors.is_expanded(split):
                     work, traffic = chooser.expansion(split)
                     seconds[option] = np.inf if self.strict and traffic else work + traffic
-            held = memory * chooser.bytes_held(menu) if memory else 0
-            self._own[key] = self._ticks(seconds * repeats + held)
+            seconds *= repeats
+            if memory.seconds:
+                seconds += memory.seconds * np.maximum(chooser.bytes_held(menu) - memory.allowance, 0)
+            self._own[key] = self._ticks(seconds)
         return self._own[key]
 
     def _edge_costs(

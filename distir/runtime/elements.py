@@ -54,10 +54,23 @@ def combined(parts: Sequence[Array], reduction: str) -> Array:
     return np.asarray(total, parts[0].dtype)
 
 
+def _headroom(dtype: np.dtype[Any], count: int) -> int:
+    """A power of two by which the terms of a mean are divided first, where their sum could overflow."""
+    return 1 << (count - 1).bit_length() if dtype == np.float16 else 1
+
+
+def started(part: Array, reduction: str, count: int) -> Array:
+    """A term as it enters a reduction."""
+    scale = _headroom(part.dtype, count) if reduction == "avg" else 1
+    return part if scale == 1 else np.asarray(widened(part) / scale, part.dtype)
+
+
 def finished(total: Array, reduction: str, count: int) -> Array:
     if reduction != "avg" or total.dtype.kind == "b":
         return total
-    return np.asarray(total // count if total.dtype.kind in "iu" else widened(total) / count, total.dtype)
+    if total.dtype.kind in "iu":
+        return np.asarray(total // count, total.dtype)
+    return np.asarray(widened(total) / (count / _headroom(total.dtype, count)), total.dtype)
 
 
 def differing(got: Array, want: Array, tolerance: float | None = None) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from distir.errors import RunError
 from distir.layout import DYNAMIC, Box, Layout, Shape
-from distir.runtime.elements import Array, combined, differing, finished
+from distir.runtime.elements import Array, combined, differing, finished, started
 
 _SMALL = 64
 """Elements below this size can be doubled, negated and stepped by one in every signed type."""
@@ -106,6 +106,7 @@ def assemble(pieces: Mapping[int, Array], layout: Layout, what: str) -> Array:
 def _reduced(parts: list[Array], layout: Layout) -> Array:
     for axis, reduction in reversed(layout.pending):
         n = layout.mesh.shape[axis]
+        parts = [started(part, reduction, n) for part in parts]
         parts = [
             finished(combined(parts[at : at + n], reduction), reduction, n) for at in range(0, len(parts), n)
         ]

@@ -20,6 +20,7 @@ import pytest
 from distir.passes.checker import evaluate, node_of
 
 import distir
+from distir.ops.shape_only import SHAPE_ONLY
 from distir.runtime.elements import dtype_named
 
 EXAMPLED = set()
@@ -79,6 +80,16 @@ def run(name, /, *operands, **attrs):
     return [[env[v] for v in slot] if isinstance(slot, list) else slot and env[slot] for slot in node.results]
 
 
+def blank(operand):
+    return (
+        list(map(blank, operand))
+        if isinstance(operand, list)
+        else None
+        if operand is None
+        else np.zeros_like(operand)
+    )
+
+
 def check(case):
     """Compare the kernel with `expect`, if that is given, and every split with the kernel."""
     if case.expect is not None:
@@ -88,6 +99,11 @@ def check(case):
             if want is not None:
                 assert np.shape(got) == np.shape(want)
                 np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
+    if unread := SHAPE_ONLY.get(f"pd_op.{case.name}"):
+        blanked = [blank(x) if at in unread else x for at, x in enumerate(case.operands)]
+        np.testing.assert_equal(
+            run(case.name, *blanked, **case.attrs), run(case.name, *case.operands, **case.attrs)
+        )
     return distir.check_op(case.name, *case.operands, dynamic=case.dynamic, sample=_SAMPLE, **case.attrs)
 
 
