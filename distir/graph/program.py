@@ -115,7 +115,7 @@ class Builder(NodeBuilder):
                     f"{node.name} uses a {foreign[0].tensor} of another builder", node.location
                 )
             made.update(leaves(node.results), *(block.args for block in node.blocks))
-        return write(program)
+        return write(program, state=program.inputs())
 
     def _lay_out(self, name: str, x: Value, mesh: Mesh, placements: str) -> Value:
         result = Value(Tensor(_value(x).shape, x.dtype), parse_layout(placements, mesh, x.ndim))
