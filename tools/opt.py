@@ -1,6 +1,7 @@
 """The `distir-opt` command."""
 
 import gc
+import os
 from collections.abc import Sequence
 
 from distir.support import paused_gc
@@ -9,6 +10,7 @@ from .exits import guarded
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the passes need no pool, and it is slow to start
     with paused_gc():
         status = guarded("distir-opt", lambda: _convert(argv))
         if argv is None:

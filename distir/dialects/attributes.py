@@ -13,7 +13,6 @@ from xdsl.dialects import builtin
 from xdsl.dialects.builtin import ArrayAttr, BoolAttr, DenseArrayBase, FloatAttr, IntegerAttr, StringAttr
 from xdsl.ir import Attribute
 from xdsl.irdl import irdl_attr_definition
-from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from distir.dialects.bodies import BodyAttr, unchecked
@@ -45,11 +44,11 @@ class PirAttr(BodyAttr):
     def read_body(cls, body: str) -> Attribute:
         return _read_body(cls.name, body)
 
-    def print_parameter(self, printer: Printer) -> None:
+    def write_body(self) -> str:
         text = attribute_text(self)
         if text == spell(self.data):  # else it is a spelling of Paddle's that must come back
             text = spell(self.data, names=True)
-        printer.print_string(f"<{text} as {json.dumps(self.kind)}>" if self.kind else f"<{text}>")
+        return f"{text} as {json.dumps(self.kind)}" if self.kind else text
 
     def verify(self) -> None:
         if not isinstance(self.data, self.holds):

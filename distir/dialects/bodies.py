@@ -2,10 +2,12 @@
 
 import re
 from abc import abstractmethod
+from functools import cached_property
 from typing import Any, TypeVar
 
 from xdsl.ir import Attribute, Data
 from xdsl.parser import AttrParser
+from xdsl.printer import Printer
 
 from distir.errors import DistirError
 
@@ -27,6 +29,16 @@ class BodyAttr(Data[Any]):
     @classmethod
     @abstractmethod
     def read_body(cls, body: str) -> Attribute: ...
+
+    @abstractmethod
+    def write_body(self) -> str: ...
+
+    @cached_property
+    def _bracketed(self) -> str:
+        return f"<{self.write_body()}>"
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(self._bracketed)
 
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> Attribute:

@@ -9,7 +9,6 @@ from xdsl.dialects import builtin
 from xdsl.dialects.builtin import DYNAMIC_INDEX, ArrayAttr, IntAttr, StringAttr, TensorType
 from xdsl.ir import Attribute, ParametrizedAttribute, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
-from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from distir.dialects.bodies import BodyAttr, unchecked
@@ -83,12 +82,12 @@ class DistTensorType(BodyAttr, TypeAttribute):
     def read_body(cls, body: str) -> Attribute:
         return _read_body(body)
 
-    def print_parameter(self, printer: Printer) -> None:
+    def write_body(self) -> str:
         tensor, layout = self.data
         text = type_text(self)
-        if text == _spell_tensor(tensor, spell(layout)):  # else Paddle's odd spelling must come back
-            text = f"<{_shaped(tensor, '?')}, {_readable(layout.mesh, layout.mesh.names)}, [{layout}]>"
-        printer.print_string(text.removeprefix(self.name))
+        if text != _spell_tensor(tensor, spell(layout)):  # a spelling of Paddle's that must come back
+            return text[len(self.name) + 1 : -1]
+        return f"{_shaped(tensor, '?')}, {_readable(layout.mesh, layout.mesh.names)}, [{layout}]"
 
     def verify(self) -> None:
         if fault := _misfit(*self.data):

@@ -3,16 +3,19 @@
 import json
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
+from typing import Any
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, UnknownLoc, UnregisteredOp
+from xdsl.dialects.builtin import FunctionType, ModuleOp, UnknownLoc, UnregisteredOp
 from xdsl.ir import Attribute, Operation
-from xdsl.parser import Parser
+from xdsl.parser import Parser, ParserState
 from xdsl.universe import Universe
 from xdsl.utils.exceptions import ParseError
+from xdsl.utils.lexer import Input
+from xdsl.utils.mlir_lexer import MLIRLexer
 
 from distir.dialects.catalog import COMPUTE_DIALECTS, DIALECTS
 from distir.dialects.naming import location_attr, op_class
@@ -20,12 +23,14 @@ from distir.dialects.types import tensor_type
 from distir.dialects.verification import verify_module
 from distir.errors import DistirError, FormatError, Location
 from distir.formats import pir_tokens as tokens
+from distir.formats.pir_grammar import terminal
 from distir.formats.pir_lines import read_type
 from distir.layout import Mesh
 from distir.layout.spelling import parse_layout
 from distir.limits import MAX_NESTING, MAX_OPS
 from distir.support import paused_gc
 
+_LONGEST_REMEMBERED = 1 << 14
 _AXIS = r'(?:(\w++|"(?:[^"\\]|\\.)*+")\s*+=\s*+)?(\d{1,9})'
 _DIST_TYPE = re.compile(
     rf"(?P<shaped>[-?\w]++)\s*+,\s*+mesh\s*+\[\s*+(?P<axes>{_AXIS}(?:\s*+,\s*+{_AXIS})*+)\s*+\]"
@@ -103,12 +108,41 @@ class _Source:
             ) from None
 
 
+class _Lexer(MLIRLexer):
+    # xDSL's own pattern takes exponential time on a string that is never closed.
+    _unescaped_characters_regex = re.compile(r'"(?:[^"\\\n\v\f]++|\\(?:["nt\\]|[0-9A-Fa-f]{2}))*+"')
+
+
 class _Parser(Parser):
     """Gives each op its location, and keeps unknown ops as the pir reader does."""
 
     def __init__(self, context: Context, source: _Source) -> None:
-        super().__init__(context, source.text, source.filename)
+        super().__init__(context, "")
+        self._parser_state = ParserState(_Lexer(Input(source.text, source.filename)))
         self.source, self.depth = source, 0
+        self.seen: dict[tuple[str, str], tuple[Any, int]] = {}
+
+    def remembered(self, parse: Callable[[], Any]) -> Any:
+        """Parse a phrase once for all lines that end alike, as those of repeated layers do."""
+        text, start = self.source.text, self.pos
+        stop = text.find("\n", start, start + _LONGEST_REMEMBERED)
+        if stop < 0:
+            return parse()
+        key = parse.__name__, text[start:stop]
+        if key in self.seen:
+            found, length = self.seen[key]
+            self._resume_from(start + length)
+            return found
+        found = parse()
+        if not text[stop : self.pos].strip():  # else the phrase went on past the line
+            self.seen[key] = found, min(self.pos, stop) - start
+        return found
+
+    def parse_optional_attr_dict(self) -> dict[str, Attribute]:
+        return dict(self.remembered(super().parse_optional_attr_dict))
+
+    def parse_function_type(self) -> FunctionType:
+        return self.remembered(super().parse_function_type)  # type: ignore[no-any-return]
 
     def parse_operation(self) -> Operation:
         start = self.pos
@@ -126,7 +160,7 @@ class _Parser(Parser):
         known = None if name.partition(".")[0] in COMPUTE_DIALECTS else self.find_op(name)
         if known is not None and not issubclass(known, UnregisteredOp):
             return known
-        if not re.fullmatch(r'[^"\s.]+\.[^"\s]+', name):
+        if not re.fullmatch(terminal("OP_NAME"), f'"{name}"'):
             self.raise_error(f"unknown op {name!r:.80}")
         return op_class(name)
 

@@ -210,7 +210,7 @@ def read(rule: str, text: str) -> Any:
         return _lark().parse(text, rule)
     except UnexpectedToken as error:
         offset = len(text.rstrip()) if error.token.type == "$END" else error.token.start_pos or 0
-        raise _unexpected(text, offset, error.accepts or error.expected) from None
+        raise _unexpected(text, offset, error.expected) from None
     except UnexpectedCharacters as error:
         raise _unexpected(text, error.pos_in_stream or 0, error.allowed) from None
 
@@ -226,7 +226,7 @@ def _check_nesting(text: str) -> None:
 _DESCRIPTIONS = {
     "$END": "the end of the line",
     "VALUE": "a value such as %0",
-    "OP_NAME": "an op's name in quotes",
+    "OP_NAME": 'an op\'s name such as "pd_op.add"',
     "KEY": "an attribute's name",
     "SHAPED": "a shape and a dtype",
     "OPAQUE_TYPE": "a type",

@@ -21,7 +21,8 @@ from distir.layout import Layout
 _STRING, _NUMBER = terminal("STRING"), terminal("NUMBER")
 _VALUE = r"(?:%\w++|<<NULL VALUE>>)"
 HEAD = re.compile(
-    rf'[ \t]*+\((%\w++(?:, %\w++)*+|)\) = "([^"\s]++)" (?:\[id: *\d+\] )?\(({_VALUE}(?:, {_VALUE})*+|)\) \{{'
+    rf'[ \t]*+\((%\w++(?:, %\w++)*+|)\) = "(\w++\.[-\w.$]++)" (?:\[id: *\d+\] )?'
+    rf"\(({_VALUE}(?:, {_VALUE})*+|)\) \{{"
 )
 """An op's results, name and operands. What follows is its tail."""
 EXTENT = re.compile(rf'(?:[^"/\n]++|{_STRING}|/(?!/))*+')
@@ -36,7 +37,7 @@ def _brackets(depth: int) -> str:
 # The commas of a bare layout do not end an attribute.
 _ENTRY = re.compile(
     rf'((?:[^,"\[\]{{}}]++|{_brackets(3)}|\[?(?:{_STRING})(?:,(?=")|\])?'
-    r"|,(?= p|process_ids:|dims_mappings:))++)(?:,(?!\Z)|\Z)"
+    r"|, ?partial\(\d++,|,(?= placements:|process_ids:|dims_mappings:))++)(?:,(?!\Z)|\Z)"
 )
 _SIMPLE = re.compile(rf'"([^"\\]*+)"|({_NUMBER})|\[(-?\d[-+.,\de]*+)\]')
 _KEY = re.compile(r"[\w.@]+")

@@ -71,7 +71,16 @@ class _Parser:
             return ModuleOp([])
         top = _Scope(None, self.at(opening), 0)
         self.scopes.append(top)
-        end = self.read_statements(opening + 1)
+        last = next(index for index in reversed(range(len(self.lines))) if self.lines[index].strip())
+        try:
+            end = self.read_statements(opening + 1)
+        except FormatError as error:
+            if error.location and error.location.line == last + 1:
+                raise FormatError(f"the file is cut short: {error.cause}", error.location) from None
+            raise
+        if self.scopes:
+            cause = f"the file is cut short: the '{{' on line {self.scopes[-1].location.line} is never closed"
+            raise FormatError(cause, self.at(last)._replace(column=len(self.lines[last]) + 1))
         for index in range(end, len(self.lines)):
             if _OP_LINE.match(self.lines[index]):
                 raise FormatError(f"an op follows the program's last '}}' on line {end}", self.at(index))
@@ -128,10 +137,7 @@ class _Parser:
             resume = self.read_other(index, offset)
             if not self.scopes:
                 return index + 1
-        last = next(index for index in reversed(range(len(lines))) if lines[index].strip())
-        opened = self.scopes[-1].location.line
-        location = self.at(last)._replace(column=len(lines[last]) + 1)
-        raise FormatError(f"the file is cut short: the '{{' on line {opened} is never closed", location)
+        return len(lines)
 
     def read_other(self, index: int, offset: int) -> int:
         """Read any statement that starts at `offset`. Returns where it ends."""
@@ -144,7 +150,7 @@ class _Parser:
         try:
             statement = _read_statement(text)
         except Fault as fault:
-            raise self.explain(fault, text, index, end) from None
+            raise self.explain(fault, text, index) from None
         location = self.at(index)
         if isinstance(statement, Marker):
             self.add_marker(statement, location)
@@ -157,15 +163,13 @@ class _Parser:
             self.open(statement, location)
         return end
 
-    def explain(self, fault: Fault, text: str, index: int, end: int) -> FormatError:
+    def explain(self, fault: Fault, text: str, index: int) -> FormatError:
         before, cause = text[: fault.offset], fault.cause
         location = self.at(index + before.count("\n"))._replace(column=len(before) - before.rfind("\n"))
         if _DEVELOPMENT_BUILD.search(text):
             cause = "this is the syntax of Paddle's 2024 development builds: print the program with Paddle 3"
         elif _MLIR.match(text):
             cause = "this looks like MLIR, not pir: name the file *.mlir, or pass -f mlir to distir-opt"
-        elif not self.text[end:].strip() and cause.startswith(("expected", "this string")):
-            cause = f"the file is cut short: {cause}"
         return FormatError(cause, location)
 
     def add_op(self, results: list[str], name: str, names: list[str], tail: Tail, at: Location) -> Operation:

@@ -58,6 +58,13 @@ class _Printer:
         self.names: dict[int, str] = {}
         """By the values' ids: xDSL hashes them in Python."""
         self.results = self.arguments = 0
+        self.dictionaries: dict[tuple[object, ...], str] = {}
+
+    def attributes(self, op: Operation) -> str:
+        """Attributes are interned, so most ops have the very same ones as an earlier op."""
+        attributes = op.attributes | op.properties if op.properties else op.attributes
+        key = (*attributes, *map(id, attributes.values()))
+        return self.dictionaries.get(key) or self.dictionaries.setdefault(key, _dictionary(attributes))
 
     def block(self, block: Block, indent: str) -> None:
         names, lines, start = self.names, self.lines, len(self.lines)
@@ -84,11 +91,8 @@ class _Printer:
                 if op.regions or op._successors:
                     self.region_op(op, head, operands, indent)
                 else:
-                    attributes = _dictionary(
-                        op.attributes | op.properties if op.properties else op.attributes
-                    )
                     types = f"({_types(op._operands)}) -> {_types(op.results)}"
-                    lines.append(f"{head} ({operands}) {{{attributes}}} : {types}\n")
+                    lines.append(f"{head} ({operands}) {{{self.attributes(op)}}} : {types}\n")
             op = op._next_op
         if keywords:
             lines[start:start] = [f"{indent}^kw:\n", *keywords]
@@ -105,8 +109,7 @@ class _Printer:
         elif op.successors or any(block.args for block in blocks):
             raise _unprintable(op)
         else:
-            attributes = _dictionary(op.attributes | op.properties)
-            self.lines.append(f"{head} ({operands}) {{{attributes}}} -> {_types(op.results)} {{\n")
+            self.lines.append(f"{head} ({operands}) {{{self.attributes(op)}}} -> {_types(op.results)} {{\n")
         for index, block in enumerate(blocks):
             if index:
                 self.lines.append(f"{indent}}} else {{\n")

@@ -115,6 +115,8 @@ def layout(
         raise LayoutError(f"a tensor has at most {MAX_TENSOR_DIMS} dimensions, not {len(mapping)}")
     if not all(-1 <= axis < on.ndim for axis in mapping):
         raise LayoutError(f"dims_mappings {list(mapping)} names an axis that a mesh of {on.ndim} lacks")
+    if len(partials) > on.ndim:
+        raise LayoutError(f"{len(partials)} pending reductions for a mesh of {on.ndim} axes")
     pending = tuple(_partial(text, on) for text in partials)
     if placements is None:
         return Layout(on, tuple(() if axis < 0 else (axis,) for axis in mapping), pending)
