@@ -70,7 +70,9 @@ def partition_graph(
 
     def planned(splits: Sequence[Split], frugal: bool = False) -> Plan:
         propagated = formulation.write(splits, Policy(cost, strict, regather=frugal))
-        return Plan(program, propagated, cost, formulation.fallbacks, 0 if frugal else BUCKET_BYTES)
+        return Plan(
+            program, propagated, cost, formulation.fallbacks, 0 if frugal else BUCKET_BYTES, keep=keep
+        )
 
     plan = planned(search.solve())
     if _fusion_may_pay(plan, search.seconds):
