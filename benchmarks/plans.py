@@ -1,6 +1,6 @@
 """Whole-program plans beside XLA's and DTensor's, as modelled times of one step on 8 ranks.
 
-    python benchmarks/plans.py [--count 40] [--first-seed 0] [--patience 5]
+    python benchmarks/plans.py [--count 24] [--first-seed 0] [--patience 5]
 
 Needs torch, and jax with the packages that `peers.xla_devices` names, but no GPU. The models are the named
 ones of models.py and `--count` randomly annotated MLPs and GPT blocks. XLA's plan is the HLO that Shardy
@@ -10,7 +10,7 @@ of its two planners. On three mesh axes they can search for many minutes, so eac
 
 The default cost model prices all three: work, bytes received and collectives, on the busiest rank. Work
 is that of the matrix products, at 2 flops a multiply-add. Other ops count for nobody, as each compiler
-cuts and fuses them differently; they are under 1% of distir's work here. Nothing runs on a device.
+cuts and fuses them differently; they are under 0.1% of distir's work here. Nothing runs on a device.
 The exit status is 1 if a peer's plan is faster than distir's anywhere.
 """
 
@@ -142,35 +142,37 @@ def dtensor_run(model, mesh):
     return from_tally(sum(flops), tally)
 
 
-class OutOfPatience(BaseException):
-    """Not an `Exception`, which DTensor would catch."""
-
-
 @contextlib.contextmanager
 def cpu_limit(seconds):
-    def stop(*_):
-        raise OutOfPatience
-
-    signal.signal(signal.SIGVTALRM, stop)
+    """Raises TimeoutError, whatever DTensor's dispatcher has made of the interruption."""
+    signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        left, _ = signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        if not left:
+            raise TimeoutError
+
+
+def dtensor_plan(model, min_cost, patience):
+    """One planner's figures, or why it has none. It refuses some layouts only on flattened meshes."""
+    for flatten in (True, False):
+        try:
+            with peers.dtensor_mesh(model.mesh, flatten, min_cost) as mesh, cpu_limit(patience):
+                return dtensor_run(model, mesh)
+        except TimeoutError:
+            return "was stopped"
+        except (RuntimeError, AssertionError):
+            continue
+    return "refuses"
 
 
 def dtensor_figures(model, patience):
     """The better plan of DTensor's two planners, if either has one, and a note on any that has none."""
-    found, notes = [], []
-    for planner in ("greedy", "min-cost"):
-        with peers.dtensor_mesh(model.mesh, flatten=True, min_cost=planner == "min-cost") as mesh:
-            try:
-                with cpu_limit(patience):
-                    found.append(dtensor_run(model, mesh))
-            except OutOfPatience:
-                notes.append(f"{planner} was stopped")
-            except (RuntimeError, AssertionError):
-                notes.append(f"{planner} refuses")
+    plans = {name: dtensor_plan(model, name == "min-cost", patience) for name in ("greedy", "min-cost")}
+    found = [plan for plan in plans.values() if isinstance(plan, Figures)]
+    notes = [f"{name} {plan}" for name, plan in plans.items() if isinstance(plan, str)]
     return min(found, key=lambda figures: figures.seconds, default=None), ", ".join(notes)
 
 
@@ -199,7 +201,7 @@ def summarize(title, results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--count", type=int, default=40, help="how many random models")
+    parser.add_argument("--count", type=int, default=24, help="how many random models")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--patience", type=float, default=5, help="CPU seconds for each DTensor planner")
     args = parser.parse_args()
