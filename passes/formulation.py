@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from distir.errors import CompileError
@@ -24,13 +24,14 @@ from distir.graph.nodes import (
     uses,
 )
 from distir.layout import Layout, Mesh, Tensor
+from distir.ops.analysis import ignores_by_products
 from distir.planning.choices import Bound, Chooser
 from distir.planning.cost import CostModel
 from distir.planning.factors import Split
 from distir.planning.search import Edge, Problem
 
 from .emitter import Emitter, Policy, expansion_seconds
-from .kinds import Kinds
+from .kinds import Kind, Kinds
 from .placing import Placing
 from .spreading import spread
 
@@ -98,6 +99,13 @@ class Formulation:
             action(writing)
         nodes = emitter.finish()
         return Block(nodes, function=self.program.function)
+
+    @cached_property
+    def _read(self) -> set[Value]:
+        """The values whose elements some op may read."""
+        return {
+            value for node in self.program.walk() if not ignores_by_products(node) for value in uses(node)
+        }
 
     def _annotations(self) -> dict[Value, Layout]:
         bound: dict[Value, Layout] = {}
@@ -206,6 +214,8 @@ class Formulation:
 
     def _compute(self, node: Node, mesh: Mesh, operands: list[Value], results: list[Value]) -> Action:
         kind = self.kinds.of(node, mesh)
+        if any(results[at] in self._read for at in kind.factors.by_products):
+            kind = Kind(node, mesh, with_rule=False)  # the rule does not say how that result lies
         if kind.rule is None:
             self.fallbacks.setdefault(node.name, node)
         chooser, used = kind.chooser, [value in self._used for value in results]

@@ -25,11 +25,11 @@ class Expansion(NamedTuple):
 class Kind:
     """An op name with its attributes, types and mesh."""
 
-    def __init__(self, node: Node, mesh: Mesh) -> None:
+    def __init__(self, node: Node, mesh: Mesh, with_rule: bool = True) -> None:
         self.node, self.mesh = node, mesh
         call = call_of(node)
         try:
-            self.rule = rule_of(call)
+            self.rule = rule_of(call) if with_rule else None
             if self.rule:
                 check_results(call, self.rule)
             self.factors = factors_of(call, self.rule)

@@ -123,6 +123,11 @@ def overwritten(name: str, attrs: Mapping[str, Any]) -> Mapping[int, int]:
     return entry.overwritten(attrs) if entry else {0: 0} if name.endswith("_") else {}
 
 
+def ignores_by_products(node: Node) -> bool:
+    """Gradient ops are handed their forward op's caches, which their kernels do not read."""
+    return node.name.endswith("_grad")
+
+
 def flops_of(call: Call, rule: Rule | None) -> int:
     if rule is not None and rule.flops is not None:
         return rule.flops

@@ -55,7 +55,7 @@ def price_moves(tensor: Tensor, source: Side, target: Side, cost: CostModel) -> 
     received = lacking * ITEM_SIZES[tensor.dtype]
     if cost.topology is not None and source.mesh == target.mesh:
         axes = bits.travel(source.cuts, target.cuts)
-        return collective_price(cost, source.mesh, axes * travels, received), travels
+        return collective_price(cost, source.mesh, np.where(travels, axes, 0), received), travels
     latency, bandwidth = cost.between(source.mesh, target.mesh)
     return Price(latency * travels, received / bandwidth * travels), travels
 

@@ -25,6 +25,7 @@ from distir.graph.nodes import (
     port,
     uses,
 )
+from distir.ops.analysis import ignores_by_products
 from distir.runtime import views
 from distir.runtime.collectives import Request, collective_step
 from distir.runtime.elements import Array
@@ -124,7 +125,7 @@ class Routine:
                 continue
             dead = [value for value in dict.fromkeys(uses(node)) if value in own and value not in live]
             live.update(dead)
-            if not node.name.endswith("_grad"):
+            if not ignores_by_products(node):
                 self._read.update(uses(node))
             self.kept |= kept
             step = self._step(node, kept, local)

@@ -167,3 +167,14 @@ def test_a_float16_mean_of_large_terms_does_not_overflow():
     x = np.array([30000, -29984, 1, 0.5], "float16")
     for got in distir.run(distir.partition(module), {"x": x}).values():
         np.testing.assert_allclose(got, x, rtol=4e-3)
+
+
+def test_a_by_product_that_is_read_is_never_made_up():
+    text = """{
+    (%0) = "pd_op.data" () {name:"x"} : () -> tensor<2x3x4xf32>
+    (%1, %2, %3) = "pd_op.instance_norm" (%0, <<NULL VALUE>>, <<NULL VALUE>>) {epsilon:1e-05} : (tensor<2x3x4xf32>, <<NULL TYPE>>, <<NULL TYPE>>) -> tensor<2x3x4xf32>, tensor<6xf32>, tensor<6xf32>
+    (%4) = "pd_op.fetch" (%2) {name:"mean"} : (tensor<6xf32>) -> tensor<6xf32>
+}"""  # noqa: E501
+    module = distir.annotate(distir.parse(text), MESH, {"x": "S[2]"})
+    with pytest.raises(distir.DistirError, match="distir does not compute it"):
+        distir.run(distir.partition(module), random_inputs(module))
