@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from xdsl.dialects.builtin import ModuleOp
 
 from distir.errors import CompileError
-from distir.graph.nodes import STEP, Block
+from distir.graph.nodes import STEP
 from distir.graph.reader import read
 from distir.planning.cost import CostModel
 from distir.planning.factors import Split
@@ -31,6 +31,7 @@ FUSED_LATENCY_SHARE = 1 / 8
 """What a collective's latency counts for in the second search, which bets on fusion."""
 
 
+@paused_gc()
 def partition(
     module: ModuleOp,
     cost: CostModel | None = None,
@@ -52,16 +53,7 @@ def partition(
         from .devices import partition_on
 
         return partition_on(module, cluster, cost, auto=auto, memory=limit, strict=strict, keep=keep)
-    with paused_gc():
-        program = annotate_graph(read(module), None, {})
-        return partition_graph(
-            program, cost or CostModel(), auto=auto, memory=limit, strict=strict, keep=keep
-        )
-
-
-def partition_graph(
-    program: Block, cost: CostModel, *, auto: bool, memory: int | None, strict: bool, keep: bool
-) -> Plan:
+    cost, program = cost or CostModel(), annotate_graph(read(module), None, {})
     use_blanks(program)
     formulation = Formulation(program, cost, auto=auto, keep=keep)
     for name, node in formulation.fallbacks.items() if strict else ():
@@ -80,9 +72,9 @@ def partition_graph(
             formulation.problem, replace(cost, latency=cost.latency * FUSED_LATENCY_SHARE), strict
         )
         plan = min(plan, planned(hopeful.solve()), key=lambda each: each.report.seconds)
-    if memory is None or plan.report.peak_bytes <= memory:
+    if limit is None or plan.report.peak_bytes <= limit:
         return plan
-    return fit(search, planned, plan, memory)
+    return fit(search, planned, plan, limit)
 
 
 def _fusion_may_pay(plan: Plan, seconds: float) -> bool:

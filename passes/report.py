@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from .kinds import types_of
 from .placing import is_constant
 
 
-class Load(NamedTuple):
+@dataclass(frozen=True, order=True)
+class Load:
     """One rank's share. The ops inside branches and loops count once each."""
 
     collectives: int
@@ -29,22 +30,16 @@ class Load(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Load):
     """The load of the rank that takes longest, but with the highest peak of any rank."""
 
-    collectives: int
-    received_bytes: int
-    sent_bytes: int
-    flops: int
-    peak_bytes: int
-    seconds: float
     fallbacks: tuple[str, ...]
 
     @classmethod
     def of(cls, loads: Mapping[int, Load], fallbacks: Sequence[str]) -> "Report":
         busiest = max(loads.values(), key=lambda load: (load.seconds, load))
         peak = max(load.peak_bytes for load in loads.values())
-        return cls(*busiest._replace(peak_bytes=peak), tuple(sorted(fallbacks)))
+        return cls(**asdict(busiest) | {"peak_bytes": peak}, fallbacks=tuple(sorted(fallbacks)))
 
     def __str__(self) -> str:
         text = (

@@ -166,7 +166,7 @@ def check(seed):
     assert_same(distir.run(reread, program.inputs, state=True), want)
     if not program.batch and not any(node.blocks for node in plan.source.nodes):
         traffic = simulate(plan, program.inputs).traffic
-        assert {rank: load[:3] for rank, load in plan.loads.items()} == {
+        assert {rank: astuple(load)[:3] for rank, load in plan.loads.items()} == {
             r: astuple(t) for r, t in traffic.items()
         }
 

@@ -1,11 +1,13 @@
 """How both commands end."""
 
+import gc
 import os
 import signal
 import sys
 from collections.abc import Callable
 
 from distir.errors import DistirError
+from distir.support import paused_gc
 
 
 def guarded(program: str, work: Callable[[], int]) -> int:
@@ -27,3 +29,14 @@ def guarded(program: str, work: Callable[[], int]) -> int:
         message = "out of memory"
     print(f"{program}: error: {message}", file=sys.stderr)
     return 1
+
+
+def compiling(program: str, work: Callable[[], int], is_process: bool) -> int:
+    """As `guarded`, for a command that runs no kernel. `is_process` says that the process ends with it."""
+    if is_process:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the passes need no pool, and it is slow to start
+    with paused_gc():
+        status = guarded(program, work)
+        if is_process:
+            gc.freeze()  # the last collection would take a tenth of the run
+    return status

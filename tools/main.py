@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from .exits import guarded
+from .exits import compiling, guarded
 
 COMMANDS = {
     "partition": "write one program for each rank",
@@ -19,7 +19,9 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    return guarded("distir", lambda: _dispatch(words))
+    if words[:1] in (["run"], ["check"]):
+        return guarded("distir", lambda: _dispatch(words))
+    return compiling("distir", lambda: _dispatch(words), argv is None)
 
 
 def _dispatch(words: list[str]) -> int:

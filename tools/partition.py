@@ -5,8 +5,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from distir.support import paused_gc
-
 from . import model
 from .progress import progress
 
@@ -18,7 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
-@paused_gc()
 def run(args: argparse.Namespace) -> None:
     from distir.formats.pdiparams import weights_beside
     from distir.runtime.folder import write_folder

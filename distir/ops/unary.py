@@ -30,7 +30,7 @@ def _fractional(call: Call) -> list[str]:
 _SAME = elementwise(1)
 _FLOAT = retyped(_SAME, lambda call: _fractional(call)[0])
 _REAL = retyped(_SAME, lambda call: real_dtype(call.tensor(0).dtype))
-_ndtr = special("ndtr")
+_exact_ndtr = special("ndtr")
 
 
 def _define(
@@ -149,6 +149,38 @@ def _gelu_tanh(x: Array) -> Any:
     inner += _GELU_SCALE
     inner *= x
     return np.tanh(inner)
+
+
+_NDTR_FIT = (
+    1.80936494e-9,
+    -1.33647043e-7,
+    3.9731173e-6,
+    -5.5277977e-5,
+    -3.29546495e-5,
+    0.0363339113,
+    0.797884493,
+)
+"""A minimax fit of artanh(2 Φ(x) - 1) / x as a polynomial in x², good to float32's rounding up to x² = 30."""
+_IN_CACHE = 1 << 15
+
+
+def _ndtr(x: Array) -> Any:
+    """The normal distribution function. In float32 this is several times quicker than SciPy's."""
+    if x.dtype != np.float32:
+        return _exact_ndtr(x)
+    flat, out = x.reshape(-1), np.empty(x.size, np.float32)
+    for start in range(0, x.size, _IN_CACHE):
+        piece, total = flat[start : start + _IN_CACHE], out[start : start + _IN_CACHE]
+        square = np.minimum(piece * piece, 30)
+        total[...] = _NDTR_FIT[0]
+        for coefficient in _NDTR_FIT[1:]:
+            total *= square
+            total += coefficient
+        total *= piece
+        np.tanh(total, out=total)
+        total *= 0.5
+        total += 0.5
+    return out.reshape(x.shape)
 
 
 def _gelu(x: Array, *, approximate: bool = False) -> Any:

@@ -57,7 +57,7 @@ def price_moves(tensor: Tensor, source: Side, target: Side, cost: CostModel) -> 
         axes = bits.travel(source.cuts, target.cuts)
         return collective_price(cost, source.mesh, np.where(travels, axes, 0), received), travels
     latency, bandwidth = cost.between(source.mesh, target.mesh)
-    return Price(latency * travels, received / bandwidth * travels), travels
+    return Price(np.where(travels, latency, 0.0), received / bandwidth * travels), travels
 
 
 @lru_cache(maxsize=256)

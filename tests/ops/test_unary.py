@@ -128,3 +128,9 @@ def test_large_integers_stay_exact(name):
 )
 def test_activations_do_not_overflow(name, expected):
     assert run(name, np.float32([-1e4, 1e4]))[0].tolist() == expected
+
+
+def test_float32_gelu_is_as_exact_as_its_type():
+    x = np.concatenate([np.linspace(-12, 12, 100_001), [-1e30, -1e4, 1e4, 1e30, np.inf]]).astype("float32")
+    (narrow,), (wide,) = (run("gelu", each, approximate=False) for each in (x, x.astype("float64")))
+    np.testing.assert_allclose(narrow, wide, rtol=2e-7, atol=4e-7)
