@@ -43,11 +43,17 @@ class Menu:
     results: list[Side]
     parts: NDArray[np.int64]
     """For each option, into how many parts it cuts each factor."""
+    reordered: NDArray[np.bool_]
+    """Which options nest axes against the mesh's order."""
 
 
 @lru_cache(maxsize=1 << 16)
 def _layouts(outline: Factors, mesh: Mesh, names: object, split: Split) -> tuple[list[Layout], list[Layout]]:
     return outline.layouts(mesh, split)
+
+
+def _in_mesh_order(split: Split) -> bool:
+    return all(list(role) == sorted(role) for role in split)
 
 
 _follow = lru_cache(maxsize=1 << 16)(Factors.follow)
@@ -59,7 +65,8 @@ def _menu(outline: Factors, mesh: Mesh, names: object, base: Split, axes: tuple[
     splits = outline.splits(mesh, base, axes, reorder=len(axes) <= 2)
     operands, results = zip(*(_layouts(outline, mesh, names, split) for split in splits))
     parts = [[mesh.parts(role) for role in split[: len(outline.sizes)]] for split in splits]
-    return Menu(splits, _sides(operands), _sides(results), np.array(parts, np.int64))
+    reordered = np.array([not _in_mesh_order(split) for split in splits])
+    return Menu(splits, _sides(operands), _sides(results), np.array(parts, np.int64), reordered)
 
 
 class Chooser:
@@ -102,7 +109,7 @@ class Chooser:
     def menu(self, base: Split, axes: Sequence[int]) -> Menu:
         """The options that differ from `base` only along `axes`."""
         axes = tuple(axis for axis in axes if axis < self.mesh.ndim and self.mesh.shape[axis] > 1)
-        if len(axes) <= 2 or all(list(role) == sorted(role) for role in base):
+        if len(axes) <= 2 or _in_mesh_order(base):
             base = tuple(tuple(axis for axis in role if axis not in axes) for role in base)
         return _menu(self._outline, self.mesh, self.mesh.names, base, axes)
 
@@ -136,7 +143,9 @@ class Bound(Chooser):
     def __init__(self, operands: Sequence[Layout], results: Sequence[Layout]) -> None:
         super().__init__(Factors((), (), (), (), ()), [*operands, *results][0].mesh)
         self._layouts = list(operands), list(results)
-        self._menu = Menu([()], _sides([operands]), _sides([results]), np.ones((1, 0), np.int64))
+        self._menu = Menu(
+            [()], _sides([operands]), _sides([results]), np.ones((1, 0), np.int64), np.zeros(1, bool)
+        )
 
     def layouts(self, split: Split) -> tuple[list[Layout], list[Layout]]:
         return self._layouts

@@ -164,7 +164,8 @@ class Search:
             seconds *= repeats
             if memory.seconds:
                 seconds += memory.seconds * np.maximum(chooser.bytes_held(menu) - memory.allowance, 0)
-            self._own[key] = self._ticks(seconds)
+            # Mesh order wins ties, since every spelling of a layout can say it.
+            self._own[key] = self._ticks(seconds + menu.reordered * self.tick)
         return self._own[key]
 
     def _edge_costs(
