@@ -208,10 +208,12 @@ class Emitter:
             self.place(node, kind.mesh, needs, gives)
             self.splits.append((kind, split))
             return
-        expansion = kind.expansion(node.attrs, used)
+        expansion = kind.expansion(used)
         for arg, source, need in zip(expansion.args, leaves(node.operands), needs):
             self.versions[arg] = [Version(self.need(source, need, node), len(self.scopes) - 1)]
-        self._inline(expansion, node, kind.mesh, needs, gives)
+        if split not in expansion.inner_splits:
+            expansion.inner_splits[split] = _inner_splits(expansion, self.kinds, kind.mesh, needs, gives)
+        self._inline(expansion.inner_splits[split], node)
         for source, inner, layout in zip(leaves(node.results), expansion.results, gives):
             if inner is not None:
                 value = self.need(inner, layout, node)
@@ -219,19 +221,18 @@ class Emitter:
                     value.source = source
                 self.versions[source] = [Version(value, len(self.scopes) - 1)]
 
-    def _inline(
-        self, expansion: Expansion, outer: Node, mesh: Mesh, needs: Sequence[Layout], gives: Sequence[Layout]
-    ) -> None:
-        live = {*leaves(expansion.results), *(v for node in expansion.nodes for v in leaves(node.operands))}
-        for inner, kind, split in _inner_splits(expansion, self.kinds, mesh, needs, gives):
-            node = Node(
-                inner.name, inner.operands, inner.results, inner.attrs, mesh, outer.origin, outer.location
+    def _inline(self, steps: list["_Inner"], outer: Node) -> None:
+        for inner, kind, split, used in steps:
+            # Random ops of one kind share an expansion, but each draws numbers of its own.
+            attrs = (
+                {**inner.attrs, "salt": outer.attrs.get("salt", 0)} if "salt" in inner.attrs else inner.attrs
             )
+            node = Node(inner.name, inner.operands, inner.results, attrs, None, outer.origin, outer.location)
             if kind is None:
                 (constant,) = leaves(node.results)
                 self.constants[constant], self.versions[constant] = node, []
             else:
-                self.split(node, kind, split, [value in live for value in leaves(node.results)])
+                self.split(node, kind, split, used)
 
 
 def _layout(version: Version) -> Layout:
@@ -243,9 +244,13 @@ def _local_size(version: Version) -> int:
     return Tensor(_layout(version).local_shape(nominal(version.value.shape))).size
 
 
+_Inner = tuple[Node, Kind | None, Split, list[bool]]
+"""A node of an expansion, its kind unless it is a constant, its split, and which of its results are used."""
+
+
 def _inner_splits(
     expansion: Expansion, kinds: Kinds, mesh: Mesh, needs: Sequence[Layout], gives: Sequence[Layout]
-) -> list[tuple[Node, Kind | None, Split]]:
+) -> list[_Inner]:
     """Each op of an expansion follows its operands. One that they leave whole follows its users."""
     layouts: dict[Value, Layout] = dict(zip(expansion.args, needs))
     steps: list[tuple[Node, Kind | None, Split]] = []
@@ -268,7 +273,7 @@ def _inner_splits(
                 steps[at] = node, found, (split := guess)
         for value, need in zip(operands, found.chooser.layouts(split)[0]):
             wanted[value] = need if wanted.get(value, need) == need else None
-    return steps
+    return [(*step, [value in wanted for value in leaves(step[0].results)]) for step in steps]
 
 
 def expansion_seconds(

@@ -10,6 +10,7 @@ from distir.layout import Mesh
 from distir.ops.analysis import call_of, check_results, factors_of, rule_of
 from distir.ops.registry import lookup
 from distir.planning.choices import Chooser
+from distir.planning.factors import Split
 
 _NO_BEARING = frozenset({"stop_gradient", "persistable", "struct_name", "op_role", "chunk_id", "salt"})
 
@@ -20,6 +21,8 @@ class Expansion(NamedTuple):
     args: list[Value]
     nodes: list[Node]
     results: list[Value | None]
+    inner_splits: dict[Split, Any]
+    """For each split of the op that has been emitted, how its nodes are split."""
 
 
 class Kind:
@@ -40,15 +43,15 @@ class Kind:
         self.chooser = Chooser(self.factors, mesh, tensors, [1.0] * len(tensors))
         self._expansions: dict[tuple[Any, ...], Expansion] = {}
 
-    def expansion(self, attrs: Mapping[str, Any], used: Sequence[bool]) -> Expansion:
-        """The expansion of one use of the op, without what only its unused results need."""
+    def expansion(self, used: Sequence[bool]) -> Expansion:
+        """The op's expansion, without what only its unused results need."""
         entry = lookup(self.node.name)
         if entry is None or entry.expand is None:
             raise CompileError(
                 f"the rule of {self.node.name} lists expanded factors, but it has no expansion"
             )
-        given = {key: attrs[key] for key in sorted(entry.expand_attrs) if key in attrs}
-        if (key := (*given.items(), *used)) not in self._expansions:
+        if (key := tuple(used)) not in self._expansions:
+            given = {name: value for name, value in self.node.attrs.items() if name in entry.expand_attrs}
             builder, args = NodeBuilder(), [Value(value.tensor) for value in leaves(self.node.operands)]
             made = entry.expand(builder, *regroup(self.node.operands, args), **given)
             slots: list[Slot] = list(made) if isinstance(made, tuple) else [made]
@@ -62,7 +65,7 @@ class Kind:
                 elif results[at] is None:  # a by-product, which only ops that ignore it may be given
                     results[at] = builder.full([max(n, 0) for n in declared.shape], 0, declared.dtype)
             nodes = pruned(builder.nodes, leaves(results), lambda _: True)
-            self._expansions[key] = Expansion(args, nodes, results)
+            self._expansions[key] = Expansion(args, nodes, results, {})
         return self._expansions[key]
 
 

@@ -16,7 +16,11 @@ MAX_CHAIN_WORK = 1 << 28
 """The largest table summed for a variable with two neighbours: one min-plus matrix product."""
 MAX_WIDE_WORK = 1 << 20
 """The same for more neighbours, whose results go on growing."""
+WIDE_BUDGET = 1 << 29
+"""Once this much has gone into new wide tables, only small ones are made, so that time stays linear."""
+SMALL_WIDE_WORK = 1 << 16
 _IN_CACHE = 1 << 17
+_HOPELESS = 32
 
 
 class Solution(NamedTuple):
@@ -69,6 +73,7 @@ class Eliminator:
     def __init__(self) -> None:
         self._done: dict[tuple[Any, ...], _Elimination] = {}
         self._vectors: dict[bytes, Costs] = {}
+        self._wide_work = 0
 
     def minimize(
         self, sizes: Sequence[int], tables: Sequence[Table], incumbent: Sequence[int], turn: int = 0
@@ -84,7 +89,8 @@ class Eliminator:
             if not graph.tables[variable] or work != graph.work(variable):
                 continue
             around = sorted(graph.neighbours[variable])
-            if len(around) > 1 and work > (MAX_CHAIN_WORK if len(around) == 2 else MAX_WIDE_WORK):
+            wide = MAX_WIDE_WORK if self._wide_work < WIDE_BUDGET else SMALL_WIDE_WORK
+            if len(around) > 1 and work > (MAX_CHAIN_WORK if len(around) == 2 else wide):
                 busiest = sorted([variable, *around], key=lambda v: -len(graph.neighbours[v]))
                 held = busiest[turn % 3]
                 around, exact = [variable, *graph.neighbours[held]], False
@@ -117,6 +123,7 @@ class Eliminator:
                 spread = [sizes[v] if at in axes else 1 for at, v in enumerate(order)]
                 parts.append(np.ascontiguousarray(costs.transpose(np.argsort(axes))).reshape(spread))
             step = self._done[key] = _Elimination(parts, tuple(sizes[v] for v in order), tables)
+            self._wide_work += step.message.size * sizes[order[0]] * (len(order) > 3)
             step.message = self._shared(step.message)
         return step
 
@@ -152,6 +159,10 @@ class _Graph:
         return list(held.values())
 
     def work(self, variable: int) -> int:
+        if (
+            len(self.neighbours[variable]) > _HOPELESS
+        ):  # counting would make a value with many users quadratic
+            return MAX_CHAIN_WORK << 64
         work = self.sizes[variable]
         for other in self.neighbours[variable]:
             work *= self.sizes[other]
