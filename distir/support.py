@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from distir.errors import FormatError
 from distir.limits import MAX_FILE_BYTES
@@ -42,10 +43,21 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
-    """A whole file. A pipe has no size to ask for, so the read is bounded too."""
+    """A whole file, of no more than the limit."""
     with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        data = file.read(size or MAX_FILE_BYTES + 1) if size <= MAX_FILE_BYTES else b""
-    if max(size, len(data)) > MAX_FILE_BYTES:
-        raise FormatError(f"{path}: a file has at most {MAX_FILE_BYTES:,} bytes")
-    return data
+        _require_small(os.fstat(file.fileno()).st_size, path)
+        return read_stream(file, path)
+
+
+def read_stream(stream: IO[bytes], name: object) -> bytes:
+    """A pipe has no size to ask for, so the read is bounded too."""
+    pieces, size = [], 0
+    while piece := stream.read(1 << 24):
+        _require_small(size := size + len(piece), name)
+        pieces.append(piece)
+    return b"".join(pieces)
+
+
+def _require_small(size: int, name: object) -> None:
+    if size > MAX_FILE_BYTES:
+        raise FormatError(f"{name}: a file has at most {MAX_FILE_BYTES:,} bytes")

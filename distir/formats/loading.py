@@ -3,14 +3,12 @@
 import os
 import sys
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import IO
 
 from xdsl.dialects.builtin import ModuleOp
 
 from distir.errors import FormatError, Location
-from distir.limits import MAX_FILE_BYTES
+from distir.support import read_bytes, read_stream
 
 STDIN = "<stdin>"
 
@@ -41,30 +39,17 @@ def parser_for(format: str) -> Callable[[str, str], ModuleOp]:
 
 def read_source(name: str) -> str:
     """The text of a file, or of stdin for `-`."""
-    if name == "-":
-        return read_text(sys.stdin.buffer, STDIN)
     try:
-        with open(name, "rb") as stream:
-            if os.fstat(stream.fileno()).st_size > MAX_FILE_BYTES:
-                raise _too_large(name)
-            return read_text(stream, name)
+        data = read_stream(sys.stdin.buffer, STDIN) if name == "-" else read_bytes(name)
     except OSError as error:
         raise FormatError(f"{name}: {error.strerror}") from None
+    return decoded(data, STDIN if name == "-" else name)
 
 
-def read_text(stream: IO[bytes], name: str) -> str:
-    content = bytearray()
-    for piece in iter(partial(stream.read, 1 << 24), b""):
-        content += piece
-        if len(content) > MAX_FILE_BYTES:
-            raise _too_large(name)
+def decoded(data: bytes, name: str) -> str:
     try:
-        return content.decode("utf-8-sig")
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         before = error.object[: error.start]
         location = Location(name, before.count(b"\n") + 1, len(before) - before.rfind(b"\n"))
         raise FormatError("this is not UTF-8 text", location) from None
-
-
-def _too_large(name: str) -> FormatError:
-    return FormatError(f"{name}: a program has at most {MAX_FILE_BYTES} bytes")

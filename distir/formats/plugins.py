@@ -8,8 +8,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.utils.frontend import Frontend
 from xdsl.utils.target import Target
 
-from distir.formats.loading import parser_for, read_text
+from distir.formats.loading import decoded, parser_for
 from distir.formats.pir import to_pir
+from distir.support import read_stream
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class PirFrontend(Frontend):
     name = "pir"
 
     def parse(self, ctx: Context, input: IO[bytes], input_name: str = "input") -> ModuleOp:
-        return parser_for(self.name)(read_text(input, input_name), input_name)
+        return parser_for(self.name)(decoded(read_stream(input, input_name), input_name), input_name)
 
 
 @dataclass(frozen=True)

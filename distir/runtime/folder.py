@@ -16,6 +16,7 @@ from distir.graph.nodes import Block
 from distir.runtime.manifest_json import Contents, format_manifest, read_manifest
 from distir.runtime.paddle_kinds import dump_kinds, learn_kinds, read_kinds
 from distir.runtime.program import Compiled, Program, parameter_names
+from distir.support import read_bytes
 
 MANIFEST, WEIGHTS, KINDS = "manifest.json", "weights.pdiparams", "kinds.json"
 
@@ -43,6 +44,8 @@ def write_folder(
     Rank files already in the folder stay if this plan gives the same ones, so ranks can be written one
     at a time. What else an earlier compilation wrote is removed; other files are never touched.
     """
+    if not os.fspath(path):  # an unset shell variable must not mean the working folder
+        raise DistirError("the name of the folder to write is empty")
     manifest, folder = plan.manifest, Path(path).resolve()
     chosen = manifest.ranks if ranks is None else tuple(ranks)
     if absent := set(chosen).difference(manifest.ranks):
@@ -156,7 +159,7 @@ def read_folder(folder: Path) -> Program:
         file = folder / _rank_file(rank)
         if not file.is_file():
             raise FormatError(f"{file} is missing: write it with `distir partition --rank {rank}`")
-        data = file.read_bytes()
+        data = read_bytes(file)
         if _digest(data) != files.get(file.name):
             raise FormatError(
                 f"{file} does not match {MANIFEST}: it is from a different compilation, "

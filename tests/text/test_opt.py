@@ -8,8 +8,8 @@ import pytest
 from distir.tools.opt import main
 
 import distir
+from distir import support
 from distir.errors import FormatError
-from distir.formats import loading
 
 PROGRAM = '{\n    (%0) = "pd_op.data" () {name:"é"} : () -> tensor<4xf32>\n}\n'
 
@@ -69,11 +69,11 @@ def test_unreadable_files_are_refused(model, monkeypatch):
     model.write_bytes(b"{\n \xff")
     with pytest.raises(FormatError, match=r"model\.pir:2:2: this is not UTF-8"):
         distir.load(model)
-    monkeypatch.setattr(loading, "MAX_FILE_BYTES", 3)
+    monkeypatch.setattr(support, "MAX_FILE_BYTES", 3)
     with pytest.raises(FormatError, match="at most 3 bytes"):
         distir.load(model)
     with pytest.raises(FormatError, match="at most 3 bytes"):
-        loading.read_text(io.BytesIO(b"1234"), "<stdin>")
+        support.read_stream(io.BytesIO(b"1234"), "<stdin>")
 
 
 def test_the_entry_point_loads_nothing_heavy():
