@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING
 
 from distir.errors import LayoutError
 from distir.layout.mesh import Mesh
 from distir.layout.placement import Partial, Placement, Replicate, Shard
 from distir.layout.tensor import DYNAMIC, Shape
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 Box = tuple[tuple[int, int], ...]
 """A start and a stop for each dimension."""
@@ -112,8 +114,10 @@ class Layout:
             box.append(span)
         return tuple(box)
 
-    def boxes(self, shape: Shape) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def boxes(self, shape: Shape) -> "tuple[NDArray[np.int64], NDArray[np.int64]]":
         """Every rank's starts and stops: a row for each of `mesh.ids`, a column for each dimension."""
+        import numpy as np
+
         starts = np.zeros((self.mesh.size, len(shape)), np.int64)
         stops = starts + np.array(shape, np.int64)
         for dim, axes in enumerate(self.dims):
@@ -124,7 +128,7 @@ class Layout:
                 stop[:] = np.minimum(start + step, stop)
         return starts, stops
 
-    def sizes(self, shape: Shape) -> NDArray[np.int64]:
+    def sizes(self, shape: Shape) -> "NDArray[np.int64]":
         """How many elements each of `mesh.ids` holds."""
         starts, stops = self.boxes(shape)
         sizes: NDArray[np.int64] = (stops - starts).prod(axis=1)

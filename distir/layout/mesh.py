@@ -1,16 +1,17 @@
-"""The process mesh."""
+"""The process mesh. NumPy loads on first use: reading and printing a program need none."""
 
 import math
 import operator
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from distir.errors import LayoutError
 from distir.limits import MAX_MESH_AXES, MAX_RANKS
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 def _check_shape(shape: Sequence[int]) -> None:
@@ -22,16 +23,28 @@ def _check_shape(shape: Sequence[int]) -> None:
         raise LayoutError(f"a mesh holds at most {MAX_RANKS} ranks, not {math.prod(shape)}")
 
 
+def _not_ranks(ids: object) -> LayoutError:
+    return LayoutError(f"a mesh is a rectangular nest of integer ranks, not {ids!r:.80}")
+
+
 class Mesh:
     """Ranks arranged in a grid. Equality ignores the axis names; `key` does not."""
 
     def __init__(self, ids: Any, names: Sequence[str] | None = None) -> None:
+        import numpy as np
+
         try:
             grid = np.asarray(ids)
-            self.ids: tuple[int, ...] = tuple(map(operator.index, grid.ravel().tolist()))
         except (TypeError, ValueError):
-            raise LayoutError(f"a mesh is a rectangular nest of integer ranks, not {ids!r:.80}") from None
-        self.shape: tuple[int, ...] = grid.shape
+            raise _not_ranks(ids) from None
+        self._fill(grid.shape, grid.ravel().tolist(), names)
+
+    def _fill(self, shape: Sequence[int], ids: Sequence[int], names: Sequence[str] | None) -> None:
+        try:
+            self.ids: tuple[int, ...] = tuple(map(operator.index, ids))
+        except TypeError:
+            raise _not_ranks(ids) from None
+        self.shape: tuple[int, ...] = tuple(map(operator.index, shape))
         self.names = None if names is None else (names,) if isinstance(names, str) else tuple(names)
         _check_shape(self.shape)
         self._positions = {rank: position for position, rank in enumerate(self.ids)}
@@ -53,7 +66,9 @@ class Mesh:
         size = math.prod(shape)
         if ids is not None and len(ids) != size:
             raise LayoutError(f"mesh shape {list(shape)} needs {size} process ids, not {len(ids)}")
-        return cls(np.reshape(np.arange(size) if ids is None else ids, shape), names)
+        mesh = cls.__new__(cls)
+        mesh._fill(shape, range(size) if ids is None else ids, names)
+        return mesh
 
     @property
     def ndim(self) -> int:
@@ -69,12 +84,16 @@ class Mesh:
         return self, self.names
 
     @cached_property
-    def grid(self) -> NDArray[np.int64]:
+    def grid(self) -> "NDArray[np.int64]":
+        import numpy as np
+
         return np.array(self.ids, np.int64).reshape(self.shape)
 
     @cached_property
-    def coordinates(self) -> NDArray[np.int64]:
+    def coordinates(self) -> "NDArray[np.int64]":
         """Row `axis` holds every rank's coordinate on that axis, in the order of `ids`."""
+        import numpy as np
+
         return np.indices(self.shape, np.int64).reshape(self.ndim, -1)
 
     def contains(self, rank: int) -> bool:
@@ -94,9 +113,9 @@ class Mesh:
         others = [axis for axis in range(self.ndim) if axis not in axes]
         coordinate = self.coordinate(rank)
         members = self.grid.transpose([*others, *axes])[tuple(coordinate[axis] for axis in others)]
-        return tuple(np.ravel(members).tolist())
+        return tuple(members.ravel().tolist())
 
-    def groups(self, axes: Sequence[int]) -> NDArray[np.int64]:
+    def groups(self, axes: Sequence[int]) -> "NDArray[np.int64]":
         """Every group along `axes`, a row for each."""
         others = [axis for axis in range(self.ndim) if axis not in axes]
         return self.grid.transpose([*others, *axes]).reshape(-1, self.parts(axes))
