@@ -3,6 +3,8 @@
 import argparse
 import errno
 import os
+import re
+from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +16,9 @@ from . import arrays, model
 if TYPE_CHECKING:
     from distir.runtime.program import Program
     from distir.runtime.session import Backend
+
+_SHARD_NOTE = "one rank's pieces, from distir run --shards"
+"""Tells the files that a later run may remove from the user's own."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,7 +75,20 @@ def _run(args: argparse.Namespace, backend: "Backend") -> None:
     # No file appears until every process has written its own.
     with backend.together(), ExitStack() as staged, backend.together():
         for path, contents in files.items():
-            staged.enter_context(staged_arrays(path, contents))
+            staged.enter_context(staged_arrays(path, contents, _SHARD_NOTE if args.shards else ""))
+    if args.shards and backend.leads:
+        _remove_other_shards(target, session.manifest.ranks)
+
+
+def _remove_other_shards(target: Path, ranks: Collection[int]) -> None:
+    """An earlier run on other ranks may have left some."""
+    from distir.formats.arrays import note_of
+
+    pattern, current = rf"{re.escape(target.stem)}\.rank(\d+){re.escape(target.suffix)}", set(ranks)
+    for path in target.parent.iterdir():
+        found = re.fullmatch(pattern, path.name)
+        if found and int(found[1]) not in current and note_of(path) == _SHARD_NOTE:
+            path.unlink()
 
 
 def _check_target(target: Path) -> None:
@@ -85,7 +103,7 @@ def _program(args: argparse.Namespace) -> "Program":
     from distir.runtime.program import parameter_names, program_of
 
     if Path(args.model).is_dir():
-        if args.mesh or args.shard or args.auto or args.memory or args.cluster:
+        if args.mesh or args.shard or args.auto or args.memory or args.strict or args.cluster:
             raise RunError(f"{args.model} is already partitioned, so it takes no sharding options")
         return program_of(args.model)
     if args.model == "-" and args.backend == "mpi":

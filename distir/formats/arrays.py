@@ -6,7 +6,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -150,17 +150,21 @@ def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, NDArray[Any]
 
 
 @contextmanager
-def staged_arrays(path: str | os.PathLike[str], arrays: Mapping[str, NDArray[Any]]) -> Iterator[None]:
-    """Write the file now, but let it appear only if the block succeeds."""
+def staged_arrays(
+    path: str | os.PathLike[str], arrays: Mapping[str, NDArray[Any]], note: str = ""
+) -> Iterator[None]:
+    """Write the file now, but let it appear only if the block succeeds. `note_of` reads the note back."""
+    write = _write_safetensors if Path(path).suffix.lower() == ".safetensors" else _write_npz
     with whole_file(path) as scratch:
         with scratch.open("wb") as file:
-            (_write_safetensors if Path(path).suffix.lower() == ".safetensors" else _write_npz)(file, arrays)
+            write(file, arrays, note)
         yield
 
 
-def _write_npz(file: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
+def _write_npz(file: IO[bytes], arrays: Mapping[str, NDArray[Any]], note: str) -> None:
     # np.savez takes names as keywords, so it cannot save one called "file".
     with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = note.encode()
         for name, array in arrays.items():
             # .npy cannot name bfloat16 or the 8-bit floats. float32 holds them exactly.
             nameless = array.dtype.name.startswith(("bfloat", "float8"))
@@ -168,10 +172,24 @@ def _write_npz(file: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
                 npy.write_array(stream, array.astype(np.float32) if nameless else array, allow_pickle=False)
 
 
-def _write_safetensors(file: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
+def _write_safetensors(file: IO[bytes], arrays: Mapping[str, NDArray[Any]], note: str) -> None:
     from safetensors.numpy import save
 
     for name, array in arrays.items():
         if array.dtype.name not in _SAFETENSORS_DTYPES.values():
             raise FormatError(f"a .safetensors file cannot hold {name!r}, which is {array.dtype}: use .npz")
-    file.write(save({name: np.asarray(array, order="C") for name, array in arrays.items()}))
+    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    file.write(save(contiguous, {"note": note} if note else None))
+
+
+def note_of(path: Path) -> str:
+    """The note that a file was written with. One that cannot be read has none."""
+    if path.suffix.lower() == ".safetensors":
+        from safetensors import SafetensorError, safe_open
+
+        with suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
+            return str((file.metadata() or {}).get("note", ""))
+    else:
+        with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            return archive.comment.decode(errors="replace")
+    return ""

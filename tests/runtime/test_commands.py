@@ -61,6 +61,16 @@ def test_shards_stay_apart():
     assert_output()
 
 
+@pytest.mark.parametrize("kind", ["npz", "safetensors"])
+def test_shards_of_an_earlier_run_go_and_other_files_stay(tmp_path, kind):
+    words = ["run", "mlp.pir", "--inputs", "in.npz", "--outputs"]
+    assert main([*words, f"out.rank7.{kind}"]) == 0
+    (tmp_path / f"out.rank8.{kind}").write_text("mine")
+    for ranks in "42":
+        assert main([*words, f"out.{kind}", "--mesh", ranks, "--shards"]) == 0
+    assert sorted(path.name for path in tmp_path.glob("out.*")) == [f"out.rank{n}.{kind}" for n in "0178"]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
