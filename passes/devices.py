@@ -1,20 +1,16 @@
 """Partitioning for a real cluster."""
 
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from distir.graph.nodes import STEP, Block
+from distir.graph.nodes import STEP
 from distir.layout import Mesh
 from distir.planning.cluster import Cluster
 from distir.planning.cost import CostModel
-from distir.planning.exchange import travel_axes
-from distir.planning.mapping import Load, Route, map_ranks
-from distir.planning.step import GROUP_KINDS, LOCAL_KINDS, Step
+from distir.planning.mapping import loads_of, map_ranks
 from distir.planning.topology import Topology
-from distir.planning.traffic import step_traffic
 
 from .box import steps_of
 from .pipeline import partition
@@ -42,30 +38,11 @@ def partition_on(
         draft = partition(
             module, flat, memory=_tighter(memory, max(sizes) if all(sizes) else None), **options
         )
-        topology = map_ranks(cluster, draft.ranks, _loads(draft.boxed), draft.report.flops, flat)
+        loads = loads_of(steps_of(node) for node in draft.boxed.walk() if node.name == STEP)
+        topology = map_ranks(cluster, draft.ranks, loads, draft.report.flops, flat)
     room = topology.memory(Mesh(list(topology.devices)))
     return partition(module, replace(flat, topology=topology), memory=_tighter(memory, room), **options)
 
 
 def _tighter(*bounds: float | None) -> int | None:
     return min((int(bound) for bound in bounds if bound is not None), default=None)
-
-
-def _route(step: Step) -> Route:
-    kind, source, target = step
-    if source.mesh != target.mesh:
-        return Route(source.mesh, target=target.mesh)
-    return Route(
-        source.mesh, tuple(sorted(step.group_axes)) if kind in GROUP_KINDS else travel_axes(source, target)
-    )
-
-
-def _loads(boxed: Block) -> dict[Route, Load]:
-    loads: dict[Route, Load] = {}
-    for pairs, times in Counter(tuple(steps_of(node)) for node in boxed.walk() if node.name == STEP).items():
-        if pairs[0][0].kind not in LOCAL_KINDS:
-            route = _route(pairs[0][0])
-            received = sum(int(step_traffic(*pair).received.max()) for pair in pairs)
-            before = loads.get(route, Load(0, 0))
-            loads[route] = Load(before.received_bytes + times * received, before.collectives + times)
-    return loads

@@ -1,8 +1,12 @@
 """The options that set the cost model."""
 
 import argparse
+from typing import TYPE_CHECKING
 
 from distir.planning.cost import CostModel
+
+if TYPE_CHECKING:
+    from distir.planning.cluster import Cluster
 
 _FIGURES = {
     "latency": "seconds that each collective costs",
@@ -18,7 +22,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(
             f"--{name}", type=float, default=default, metavar="N", help=f"{meaning} ({default:g})"
         )
+    group.add_argument("--cluster", metavar="FILE", help="Paddle's cluster JSON, or a device mesh or mapper")
 
 
 def cost_model(args: argparse.Namespace) -> CostModel:
     return CostModel(args.latency, args.bandwidth, args.flops)
+
+
+def cluster(args: argparse.Namespace) -> "Cluster | None":
+    if not args.cluster:
+        return None
+    from distir.formats.cluster import load_cluster
+
+    return load_cluster(args.cluster)

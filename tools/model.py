@@ -32,7 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--strict", action="store_true", help="refuse communication not written as a reshard, and unknown ops"
     )
-    group.add_argument("--cluster", metavar="FILE", help="Paddle's cluster JSON, or a device mesh or mapper")
     costs.add_arguments(parser)
 
 
@@ -61,12 +60,7 @@ def is_sharded(args: argparse.Namespace, module: "ModuleOp") -> bool:
 def compile_model(args: argparse.Namespace, module: "ModuleOp") -> "Plan":
     from distir.passes import partition
 
-    cluster = None
-    if args.cluster:
-        from distir.formats.cluster import load_cluster
-
-        cluster = load_cluster(args.cluster)
-    cost = costs.cost_model(args)
+    cost, cluster = costs.cost_model(args), costs.cluster(args)
     return partition(module, cost, auto=args.auto, memory=args.memory, strict=args.strict, cluster=cluster)
 
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import re
+from dataclasses import replace
 from typing import Any
 
 from distir.errors import LayoutError
@@ -12,7 +13,11 @@ from distir.layout.drawing import describe_mesh, layout_text
 from distir.layout.spelling import parse_layout, parse_mesh
 from distir.layout.tensor import DYNAMIC, ITEM_SIZES, NOMINAL_EXTENT, nominal
 from distir.limits import MAX_TENSOR_DIMS
+from distir.planning.cluster import Cluster
+from distir.planning.cost import CostModel
+from distir.planning.mapping import loads_of, map_ranks
 from distir.planning.reshard import ReshardPlan, Step, plan_reshard
+from distir.planning.topology import Topology
 from distir.planning.traffic import least_received, peak_bytes, step_traffic, total_traffic
 
 from . import costs
@@ -43,8 +48,25 @@ def run(args: argparse.Namespace) -> None:
     target = parse_layout(
         args.target, mesh if args.to_mesh is None else parse_mesh(args.to_mesh), tensor.ndim
     )
-    figures = _figures(tensor, source, target, plan_reshard(tensor, source, target, costs.cost_model(args)))
+    cost, placed = costs.cost_model(args), {}
+    if cluster := costs.cluster(args):
+        topology = _topology(cluster, tensor, source, target, cost)
+        cost = replace(cost, topology=topology)
+        placed["devices"] = {rank: topology.devices.get(rank) for rank in _ranks(source, target)}
+    figures = _figures(tensor, source, target, plan_reshard(tensor, source, target, cost)) | placed
     print(json.dumps(figures, indent=2) if args.json else _text(tensor, source, target, figures))
+
+
+def _ranks(source: Layout, target: Layout) -> list[int]:
+    return sorted({*source.mesh.ids, *target.mesh.ids})
+
+
+def _topology(cluster: Cluster, tensor: Tensor, source: Layout, target: Layout, cost: CostModel) -> Topology:
+    """Without a mapper, a first plan on uniform links shows which ranks talk most."""
+    if cluster.mapping:
+        return Topology(cluster, cluster.mapping, cost)
+    loads = loads_of([(step, tensor)] for step in plan_reshard(tensor, source, target, cost).steps)
+    return map_ranks(cluster, _ranks(source, target), loads, 0, cost)
 
 
 def _shape(text: str) -> Shape:
@@ -108,6 +130,8 @@ def _text(tensor: Tensor, source: Layout, target: Layout, figures: dict[str, Any
         f"  peak         {figures['peak_bytes']:,} bytes",
         f"  modelled     {figures['seconds']:.3g} s",
     ]
+    if devices := figures.get("devices"):
+        lines += ["", f"devices, in rank order: {', '.join(map(str, devices.values()))}"]
     for when, layout in (("before", source), ("after", target)):
         terms = "; ranks along a P axis hold terms of their block" if layout.pending else ""
         lines += [

@@ -4,7 +4,8 @@ This is a quadratic assignment, so it is solved by proposals that the cost model
 talk most are lined up side by side, the line is packed into machines, and swaps improve a small job.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,11 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distir.errors import CompileError
-from distir.layout import Mesh
+from distir.layout import Mesh, Tensor
 from distir.planning.cluster import Cluster, Device
 from distir.planning.cost import CostModel
+from distir.planning.exchange import travel_axes
 from distir.planning.links import LinkTable
+from distir.planning.step import GROUP_KINDS, LOCAL_KINDS, Step
 from distir.planning.topology import Topology
+from distir.planning.traffic import step_traffic
 
 LEADING_FLOWS = 4
 """How many of the heaviest flows each get a proposal that favours them."""
@@ -47,6 +51,27 @@ class Load(NamedTuple):
 
     received_bytes: float
     collectives: int
+
+
+def _route(step: Step) -> Route:
+    kind, source, target = step
+    if source.mesh != target.mesh:
+        return Route(source.mesh, target=target.mesh)
+    return Route(
+        source.mesh, tuple(sorted(step.group_axes)) if kind in GROUP_KINDS else travel_axes(source, target)
+    )
+
+
+def loads_of(journeys: Iterable[Sequence[tuple[Step, Tensor]]]) -> dict[Route, Load]:
+    """Each of `journeys` lists the steps that travel together, with their tensors."""
+    loads: dict[Route, Load] = {}
+    for pairs, times in Counter(map(tuple, journeys)).items():
+        if pairs[0][0].kind not in LOCAL_KINDS:
+            route = _route(pairs[0][0])
+            received = sum(int(step_traffic(*pair).received.max()) for pair in pairs)
+            before = loads.get(route, Load(0, 0))
+            loads[route] = Load(before.received_bytes + times * received, before.collectives + times)
+    return loads
 
 
 def map_ranks(

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from cluster_files import cluster_dict, write_cluster
 from distir.tools.main import main
 
 GOOD = {"shape": "8x12", "mesh": "dp=2,tp=4", "from": "S[0], R", "to": "R, S[1]"}
@@ -19,6 +20,15 @@ def test_json(capsys):
     assert [step["kind"] for step in figures["steps"]] == ["exchange"]
     names = "collectives", "received_bytes", "lower_bound_bytes", "sent_bytes", "peak_bytes", "seconds"
     assert [figures[name] for name in names] == [1, 96, 96, 48, 96, 1]
+
+
+def test_a_cluster_keeps_the_groups_within_machines(capsys, tmp_path):
+    cluster = write_cluster(tmp_path, cluster_dict([[0, 2, 4, 6], [1, 3, 5, 7]], within=200, between=10))
+    assert plan("--json", shape="4000x4000", cluster=cluster, latency=0, to="R, R") == 0
+    figures = json.loads(capsys.readouterr().out)
+    devices = figures["devices"]
+    assert all(devices[str(rank)] % 2 == devices[str(rank + 4)] % 2 for rank in range(4))
+    assert figures["seconds"] == pytest.approx(figures["received_bytes"] / 200e9)
 
 
 @pytest.mark.parametrize(
