@@ -15,6 +15,8 @@ from distir.graph.nodes import (
     DATA,
     DIST_RESHAPE,
     FROM_LOCAL,
+    INPUT_NAMES,
+    OUTPUT_NAMES,
     REINTERPRETING,
     RESHARD,
     SHARD_TENSOR,
@@ -35,7 +37,8 @@ from distir.ops.registry import lookup
 from distir.planning.step import Step
 
 from .box import steps_of
-from .kinds import types_of
+from .extents import Extents, Size
+from .kinds import Kinds, types_of
 from .placing import is_constant
 from .steps import LocalStep, local_step
 
@@ -63,6 +66,7 @@ class Lowering:
         self._localized: dict[tuple[Any, ...], tuple[Mapping[str, Any], dict[int, Any]]] = {}
         self._steps: dict[tuple[Any, ...], tuple[LocalStep | None, StepAttrs]] = {}
         self._superseded: set[Value] = set()
+        self._extents = Extents()
         self.program = self._block(boxed)
         self.program.function = boxed.function
         self.program.nodes = pruned(self.program.nodes, (), self._is_superseded)
@@ -87,7 +91,9 @@ class Lowering:
     def _block(self, block: Block) -> Block:
         args = [self._define(arg) for arg in block.args if self._is_here(arg)]
         nodes: list[Node] = []
+        guarded: set[frozenset[Size]] = set()
         for node in block.nodes:
+            self._guard(node, guarded, nodes)
             if node.name == STEP:
                 self._step(node, nodes)
             elif node.name in (RESHARD, SHARD_TENSOR):
@@ -105,6 +111,16 @@ class Lowering:
             else:
                 self._compute(node, nodes)
         return Block(nodes, args, self._here(block.yields))
+
+    def _guard(self, node: Node, guarded: set[frozenset[Size]], nodes: list[Node]) -> None:
+        """A dynamic size may turn out to be 1, and pieces of it would then broadcast wrongly."""
+        for places in self._extents.follow(node):
+            sizes, (first, dim) = frozenset(map(self._extents.size, places)), places[0]
+            is_split = first.layout and first.layout.dims[dim]
+            if is_split and sizes not in guarded and all(value in self._values for value, _ in places):
+                guarded.add(sizes)
+                pieces, dims = zip(*((self._values[value], dim) for value, dim in places))
+                nodes.append(Node("prim.same_size", pieces, [], {"dims": dims}, location=node.location))
 
     def _compute(self, node: Node, nodes: list[Node]) -> None:
         given, made = leaves(node.operands), leaves(node.results)
@@ -128,7 +144,10 @@ class Lowering:
                 local.attrs = {**node.attrs, "shape": results[0].shape}
         elif made and made[0].layout is None:
             if any(a.shape != b.shape for a, b in zip(given, operands)):
-                _follow_short_shards(local)
+                try:
+                    _follow_short_shards(local)
+                except CompileError as error:
+                    raise CompileError(f"on rank {self.rank}, {error.cause}", node.location) from None
         elif (entry := lookup(node.name)) and entry.localize and any(map(_is_split, given + made)):
             self._localize(node, local, entry.localize, nodes)
         nodes.append(local)
@@ -173,7 +192,7 @@ class Lowering:
         meshes = [value.layout.mesh for value in leaves([*node.operands, *node.results]) if value.layout]
         if not any(self.rank in mesh for mesh in meshes):
             return
-        pieces = [self._values[v] for v in leaves(node.operands) if self._is_here(v)]
+        pieces = [self._values[v] for v in leaves(node.operands) if self._is_here(v) and v in self._values]
         results = [value for value in leaves(node.results) if self._is_here(value)]
         if len(pieces) != 1 or len(results) != 1:
             raise CompileError(f"{node.name} does not give rank {self.rank} one piece for one", node.location)
@@ -229,6 +248,25 @@ def meshes_of(boxed: Block) -> list[Mesh]:
     return list(dict.fromkeys(meshes + [node.mesh for node in boxed.walk() if node.mesh]))
 
 
+def _require_rules_kept(boxed: Block) -> None:
+    """Types that dist-propagate did not derive, such as Paddle's, may leave out a collective."""
+    kinds = Kinds()
+    for node in boxed.walk():
+        if node.blocks or node.name in INPUT_NAMES | OUTPUT_NAMES or node.name.startswith("dist_op."):
+            continue
+        values = leaves([*node.operands, *node.results])
+        given = [value.layout and value.layout.essential for value in values]
+        if all(layout is None or layout.is_replicated for layout in given):
+            continue
+        factors = kinds.of(node, mesh := mesh_of(node)).factors
+        split = factors.follow(mesh, given)
+        if factors.is_expanded(split) or given != leaves(factors.layouts(mesh, split)):
+            raise CompileError(
+                f"{node.name} cannot run on each rank alone with these layouts: run dist-propagate first",
+                node.location,
+            )
+
+
 @dataclass(frozen=True)
 class LowerPass(ModulePass):
     """Needs a boxed module. Leaves one rank's program, with nothing of the dist dialect in it."""
@@ -240,6 +278,7 @@ class LowerPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         boxed = read(op)
         program = Lowering(boxed, self.rank).program
+        _require_rules_kept(boxed)
         if self.rank not in ranks_of(boxed):
             raise CompileError(f"rank {self.rank} is on none of the program's meshes")
         rewrite(op, program)

@@ -18,6 +18,7 @@ from distir.support import paused_gc
 from .annotate import annotate_graph
 from .blanks import use_blanks
 from .emitter import Policy
+from .extents import fix_shapes
 from .fitting import fit
 from .formulation import Formulation
 from .fuse import BUCKET_BYTES
@@ -54,6 +55,9 @@ def partition(
 
         return partition_on(module, cluster, cost, auto=auto, memory=limit, strict=strict, keep=keep)
     cost, program = cost or CostModel(), annotate_graph(read(module), None, {})
+    if not program.nodes:
+        raise CompileError("the program has no ops")
+    fix_shapes(program)
     use_blanks(program)
     formulation = Formulation(program, cost, auto=auto, keep=keep)
     for name, node in formulation.fallbacks.items() if strict else ():

@@ -130,16 +130,18 @@ def tensor_type(
 def _tensor_type(shape: Shape, dtype: str, layout: Layout | None, names: object, spelled: str) -> Attribute:
     if dtype not in _ELEMENTS:
         raise FormatError(f"unknown dtype {dtype!r}: use one of {', '.join(_ELEMENTS)}")
-    tensor = Tensor(tuple(map(int, shape)), str(dtype))
+    # Paddle multiplies by -1 as by any size, so a dynamic one may be spelled as another negative number.
+    written = Tensor(tuple(map(int, shape)), str(dtype))
+    tensor = written._replace(shape=tuple([max(n, DYNAMIC) for n in written.shape]))
     known: dict[str, Any] = {"_distir_described": (tensor, layout)}
+    if spelled or written != tensor:
+        known["_distir_type_text"] = _spell_tensor(written, spelled or (spell(layout) if layout else ""))
     if layout is None:
         extents = tuple([int_attr(DYNAMIC_INDEX if n == DYNAMIC else n) for n in tensor.shape])
         known |= {"element_type": _ELEMENTS[dtype][1], "encoding": _NO_ENCODING}
         return unchecked(TensorType, shape=unchecked(ArrayAttr, data=extents), **known)
     if fault := _misfit(tensor, layout):
         raise LayoutError(fault)
-    if spelled:
-        known["_distir_type_text"] = _spell_tensor(tensor, spelled)
     return unchecked(DistTensorType, data=(tensor, layout), **known)
 
 

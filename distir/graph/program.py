@@ -1,14 +1,12 @@
 """Makes modules from Python."""
 
 import difflib
-import inspect
 import linecache
 import sys
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
-import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from distir.errors import CompileError, DistirError, Location
@@ -30,7 +28,7 @@ from distir.graph.nodes import (
 from distir.graph.writer import write
 from distir.layout import Mesh, Tensor
 from distir.layout.spelling import parse_layout
-from distir.layout.tensor import ITEM_SIZES
+from distir.layout.tensor import ITEM_SIZES, shape_fault
 from distir.limits import MAX_TENSOR_DIMS
 from distir.ops.registry import OpDef, all_ops, lookup
 
@@ -163,7 +161,9 @@ def _tensor(shape: Sequence[int], dtype: str) -> Tensor:
             f"a shape lists up to {MAX_TENSOR_DIMS} sizes, with -1 for a dynamic one, not {shape!r:.60}",
             _caller(),
         )
-    return Tensor(tuple(map(int, shape)), dtype)
+    if fault := shape_fault(sizes := tuple(map(int, shape))):
+        raise CompileError(fault, _caller())
+    return Tensor(sizes, dtype)
 
 
 def _entry(name: str) -> OpDef:
@@ -184,12 +184,4 @@ def _check_use(entry: OpDef, operands: int, attrs: Mapping[str, Any]) -> None:
             raise CompileError(f"{entry.name} has no attribute {key!r}; did you mean {meant!r}?")
     if attrs.get("dtype", UNDEFINED) != UNDEFINED:
         _check_dtype(attrs["dtype"])
-    if isinstance(entry.kernel, np.ufunc) and operands != entry.kernel.nin:
-        raise CompileError(f"{entry.name} takes {entry.kernel.nin} operands, not {operands}")
-    if inspect.isfunction(entry.kernel):
-        try:
-            inspect.signature(entry.kernel, follow_wrapped=False).bind(
-                *range(operands), **dict.fromkeys(entry.kernel_attrs & attrs.keys())
-            )
-        except TypeError as error:
-            raise CompileError(f"{entry.name} cannot take these arguments: {error}") from None
+    entry.check_use(operands, attrs)

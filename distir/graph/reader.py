@@ -1,5 +1,6 @@
 """From an xDSL module to a graph."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from xdsl.ir import Block as IRBlock
 
 from distir.dialects.attributes import value_of
 from distir.dialects.naming import locate, pir_name
-from distir.dialects.types import NullType, VecType, describe
+from distir.dialects.types import NullType, VecType, describe, type_text
 from distir.errors import CompileError, DistirError
 from distir.graph.nodes import (
     CONTROL_FLOW,
@@ -29,9 +30,9 @@ from distir.graph.nodes import (
     leaves,
     port,
 )
-from distir.layout import Layout, Tensor
+from distir.layout import DYNAMIC, Layout, Tensor
 from distir.layout.mesh import enclosing
-from distir.ops.analysis import call_of, fold, overwritten
+from distir.ops.analysis import call_of, check_results, fold, overwritten, rule_of
 from distir.ops.registry import lookup
 from distir.support import paused_gc
 
@@ -65,6 +66,7 @@ class _Reader:
         self.slots: dict[SSAValue, Slot] = {}
         self.successor: dict[Value, Value] = {}
         self.shared_attrs: dict[tuple[Any, ...], tuple[Mapping[str, Any], Any]] = {}
+        self.literals: dict[tuple[Any, ...], tuple[Any, ...] | None] = {}
         self.ports: dict[tuple[str, bool, bool], Node] = {}
         self.arrives_as: dict[Value, Value] = {}
         self.unsharded: set[Value] = set()
@@ -116,6 +118,10 @@ class _Reader:
         name, tensors = node.attrs.get(key), node.results if is_input else node.operands
         if not isinstance(name, str) or len(tensors) != 1 or not isinstance(value := tensors[0], Value):
             raise CompileError(f"{node.name} needs one tensor and the string `{key}`")
+        if is_input and DYNAMIC in value.shape:
+            spelled = type_text(node.origin.results[0].type).partition(",")[0]
+            if size := re.search(r"-(?!1x)\d+", spelled):  # Paddle writes these only for computed tensors
+                raise CompileError(f"a dimension of an input cannot have the size {size[0]}")
         first = self.ports.setdefault((name, is_input, "state" in node.attrs), node)
         if first is node:
             if is_input and value.layout is None:
@@ -213,8 +219,9 @@ class _Reader:
             v in self.slots for inner in op.walk() if inner is not op for v in inner.operands
         ):
             raise CompileError(f"the region of {node.name} uses values from outside; pass them as operands")
-        entry = lookup(node.name)
-        if entry and entry.fold and (known := fold(call_of(node))) is not None:
+        if entry := lookup(node.name):
+            entry.check_use(len(node.operands), node.attrs)
+        if entry and entry.fold and (known := self.constant(node)) is not None:
             for value in leaves(node.results[:1]):
                 value.tensor = value.tensor._replace(value=known)
         if entry and entry.echoes:
@@ -232,6 +239,17 @@ class _Reader:
         for result, operand in overwritten(node.name, node.attrs).items():
             old, new = leaves(node.operands[operand : operand + 1]), leaves(node.results[result : result + 1])
             self.successor.update(zip(old, new))
+
+    def constant(self, node: Node) -> tuple[Any, ...] | None:
+        """No later stage looks at the type of an op that is folded from its attributes, so check it here."""
+        call = call_of(node)
+        if node.operands:
+            return fold(call)
+        if (key := (node.name, id(node.attrs), *leaves(call.results or ()))) not in self.literals:
+            self.literals[key] = fold(call)
+            if rule := rule_of(call):
+                check_results(call, rule)
+        return self.literals[key]
 
     def control_flow(self, node: Node, op: Operation) -> None:
         """Outer values that the blocks overwrite become further results, so that no block mutates."""

@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+from distir.limits import MAX_ELEMENTS, MAX_TENSOR_DIMS
+
 Shape = tuple[int, ...]
 
 DYNAMIC = -1
@@ -18,6 +20,15 @@ ITEM_SIZES = {
 
 def nominal(shape: Shape) -> Shape:
     return tuple(NOMINAL_EXTENT if n == DYNAMIC else n for n in shape) if DYNAMIC in shape else shape
+
+
+def shape_fault(shape: Shape) -> str | None:
+    """Why no tensor may have this shape. The limit on elements keeps counts of bytes within 64 bits."""
+    if len(shape) > MAX_TENSOR_DIMS:
+        return f"a tensor has at most {MAX_TENSOR_DIMS} dimensions, not {len(shape)}"
+    if abs(math.prod(filter(None, shape))) > MAX_ELEMENTS:
+        return f"a tensor has at most 2**{MAX_ELEMENTS.bit_length() - 1} elements"
+    return None
 
 
 class Tensor(NamedTuple):

@@ -1,7 +1,7 @@
 """What follows from an op's rule: result types, work, and the layouts that each split asks for."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from distir.errors import CompileError
@@ -42,7 +42,7 @@ def _asked(part: Callable[[Call], T], call: Call) -> T | None:
         return None
     except KeyError as error:
         raise CompileError(f"{call.name} lacks the attribute {error}") from error
-    except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
+    except (ValueError, IndexError, TypeError, AttributeError, ArithmeticError) as error:
         raise CompileError(f"{call.name} does not fit its operands: {error}") from error
 
 
@@ -105,15 +105,36 @@ def check_results(call: Call, rule: Rule) -> None:
     if len(call.results) < len(rule.results) and any(rule.results[len(call.results) :]):
         raise CompileError(f"{call.name} has {len(rule.results)} results, not {len(call.results)}")
     for declared, implied in zip(call.results, infer(call, rule)):
+        if isinstance(declared, list) and isinstance(implied, Tensor):
+            raise CompileError(f"{call.name} gives {implied}, but its result is declared as a vec")
         for got, want in zip(leaves([declared]), leaves([implied])):
             agree = all(a == b or DYNAMIC in (a, b) for a, b in zip(got.shape, want.shape))
             if got.ndim != want.ndim or not agree or got.dtype != want.dtype:
                 raise CompileError(f"{call.name} gives {want}, but its result is declared as {got}")
 
 
+def dynamic_factors(node: Node) -> list[tuple[list[tuple[Value, int]], list[tuple[Value, int]]]]:
+    """For each factor that is dynamic in every operand, its dimensions among the operands and the results."""
+    call = call_of(node)
+    rule = rule_of(call) or Rule((), ())
+    places: dict[str, tuple[list[tuple[Value, int]], list[tuple[Value, int]]]] = {}
+    for side, (slots, entries) in enumerate([(node.operands, rule.operands), (node.results, rule.results)]):
+        for value, leaf in zip(leaves(slots), _pair(call, tensors_of(slots), entries)):
+            for at, factor in enumerate(map(_factor, leaf.dims or ())):
+                if factor:
+                    places.setdefault(factor, ([], []))[side].append((value, at))
+    return [
+        (given, made)
+        for given, made in places.values()
+        if given and all(value.shape[at] == DYNAMIC for value, at in given)
+    ]
+
+
 def fold(call: Call) -> tuple[Any, ...] | None:
     entry = lookup(call.name)
     elements = _asked(entry.fold, call) if entry and entry.fold else None
+    if not isinstance(elements, Iterable | None):
+        raise CompileError(f"{call.name} needs a list of values, not {elements!r}")
     return None if elements is None else tuple(elements)
 
 
@@ -126,6 +147,11 @@ def overwritten(name: str, attrs: Mapping[str, Any]) -> Mapping[int, int]:
 def ignores_by_products(node: Node) -> bool:
     """Gradient ops are handed their forward op's caches, which their kernels do not read."""
     return node.name.endswith("_grad")
+
+
+def is_paddle_collective(node: Node) -> bool:
+    """Paddle's per-rank programs name a group by a number, whose ranks are not in the program."""
+    return "ring_id" in node.attrs and lookup(node.name) is None
 
 
 def flops_of(call: Call, rule: Rule | None) -> int:

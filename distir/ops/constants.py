@@ -129,14 +129,16 @@ def _full_like(x: Array, value: Array | None = None, *, dtype: str = "") -> Arra
 
 for _name in ("full_like", "empty_like", "fill"):
     define(_name, _full_like, _like_rule)
+define("fill_grad", lambda dout, _: np.zeros_like(dout), _like_rule)
 
 
 def _range_bounds(bounds: Sequence[Any], dtype: str) -> tuple[Any, Any, int]:
-    """The start, the step and the length. Paddle casts the bounds to the result's type first."""
-    start, end, step = (converted(bound, dtype).item() for bound in bounds)
+    """The start, the step and the length. Paddle reckons them in the result's type."""
+    first, last, stride = (converted(bound, dtype).reshape(()) for bound in bounds)
+    start, end, step = first.item(), last.item(), stride.item()
     if step == 0:
         raise ValueError("the step is 0")
-    length = -((start - end) // step) if isinstance(step, int) else math.ceil((end - start) / step)
+    length = -((start - end) // step) if isinstance(step, int) else math.ceil((last - first) / stride)
     return start, step, max(length, 0)
 
 

@@ -134,7 +134,7 @@ define("huber_loss_grad", _huber_loss_grad, _two_results)
 
 
 def _counted(terms: Term, label: Term, normalize: bool, ignore_index: int) -> Term:
-    kept = label != ignore_index
+    kept = np.trunc(label) != ignore_index  # Paddle compares a soft label as an integer
     terms = np.where(kept, terms, 0)
     return terms / np.maximum(kept.astype(terms.dtype).sum(_all(label)), 1e-5) if normalize else terms
 

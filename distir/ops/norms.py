@@ -139,6 +139,17 @@ def _fused_rms_norm_rule(call: Call) -> Rule:
     return replace(rule, dtypes=[out, x.dtype, "float32"])
 
 
+def _clip_by_norm(x: Term, *, max_norm: float) -> Term:
+    norm = np.sqrt(np.square(x).sum(tuple(range(x.ndim))))
+    return x * np.where(norm > max_norm, max_norm / norm, 1)
+
+
+def _clip_by_norm_rule(call: Call) -> Rule:
+    dims = dims_of(call.tensor(0).shape)
+    return statistics_rule(call.tensor(0), [dims], [dims], dims)
+
+
+define_formula("clip_by_norm", _clip_by_norm, _clip_by_norm_rule)
 define_formula("layer_norm", _layer_norm, _layer_norm_rule)
 define_formula(
     "layer_norm_grad",

@@ -17,6 +17,10 @@ def _define(
 ) -> None:
     """`shaped` are the operands like the parameter. Each result has the type of the operand it replaces."""
 
+    def dtypes(call: Call) -> list[str]:
+        """Paddle declares float32 for a float64 parameter of `momentum_`."""
+        return [call.tensor(at).dtype if call.operands[at] else "float32" for at in overwrites.values()]
+
     def rule(call: Call) -> Rule:
         dims = dims_of(call.tensor(0).shape)
         tensors = [slot if isinstance(slot, Tensor) else None for slot in call.operands]
@@ -27,10 +31,10 @@ def _define(
             entries,
             [entries[at] for at in overwrites.values()],
             reductions=dict.fromkeys(factors_in(dims)),
-            dtypes=[t.dtype if (t := tensors[at]) else None for at in overwrites.values()],
+            dtypes=dtypes(call),
         )
 
-    define(name, kernel, rule, overwrites=overwrites)
+    define(name, kernel, rule, overwrites=overwrites, dtypes=dtypes)
 
 
 def _precise(param: Array, master: Array | None, multi_precision: bool) -> Array:

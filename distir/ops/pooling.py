@@ -67,7 +67,7 @@ def _average_grad(x: Array, grad: Array, bins: list[_Bins]) -> Array:
 def _maximum(x: Array, bins: list[_Bins]) -> Array:
     for each in bins:
         x = each.unless_empty(
-            x.take(each.taps(each.stops - 1), each.dim).max(each.dim), np.finfo(x.dtype).min
+            x.take(each.taps(each.stops - 1), each.dim).max(each.dim), np.finfo(np.float32).min
         )
     return x
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,6 +71,7 @@ def _define(
     rule: RuleOf,
     expand: Callable[..., Value] | None = None,
     count: int = 1,
+    **parts: Any,
 ) -> None:
     """`kernel` and `expand` take the first `count` operands and an `Over`; an axes operand may follow."""
 
@@ -82,7 +84,7 @@ def _define(
         axes = phrases.known_ints(operands[count]) if len(operands) > count else None
         return expand(b, *operands[:count], _over(operands[0].ndim, axes, attrs))
 
-    define(name, spelled_kernel, rule, expand=spelled_expand if expand else None, extra_attrs=_ATTRS)
+    define(name, spelled_kernel, rule, expand=spelled_expand if expand else None, extra_attrs=_ATTRS, **parts)
 
 
 def _define_gradient(
@@ -229,8 +231,9 @@ _define("prod", lambda x, over: _reduce(np.multiply, x, over, dtype=x.dtype), _c
 _define_gradient(
     "prod", lambda x, out, dout, over: dout * np.conj(out / x), _closed("prod"), "x0 y0 g0 x1", linear=()
 )
-_define("all", lambda x, over: _reduce(np.logical_and, x, over), _closed("all", "bool"))
-_define("any", lambda x, over: _reduce(np.logical_or, x, over), _closed("any", "bool"))
+for _name, _ufunc in (("all", np.logical_and), ("any", np.logical_or)):
+    # Paddle declares the operand's type, and gives bool.
+    _define(_name, partial(_reduce, _ufunc), _closed(_name, "bool"), dtypes=lambda _: ["bool"])
 
 
 def _finished(call: Call) -> Rule:

@@ -1,6 +1,7 @@
 """The table of ops."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -37,6 +38,36 @@ class OpDef:
     """Whether Paddle's kernel must not stand in: it would read an echoed operand or a by-product."""
     dtypes: Callable[[Call], Sequence[str]] | None = None
     """The true result dtypes of an op for which Paddle declares others."""
+    operand_count: int | None = None
+    """How many operands the op takes, where the kernel's signature does not say."""
+
+    def check_use(self, operands: int, attrs: Mapping[str, Any]) -> None:
+        """Refuse a use that the kernel cannot take. A ufunc would write to a spare operand."""
+        least, most, required = self._needs
+        if not least <= operands <= most:
+            counts = (
+                least if least == most else f"at least {least}" if operands < least else f"at most {most}"
+            )
+            raise CompileError(f"{self.name} takes {counts} operand{'s' * (counts != 1)}, not {operands}")
+        for name in required:
+            if name not in attrs:
+                raise CompileError(f"{self.name} lacks the attribute {name!r}")
+
+    @cached_property
+    def _needs(self) -> tuple[int, float, list[str]]:
+        """The fewest and the most operands, and the attributes that have no default."""
+        required = [
+            p.name
+            for p in _parameters(self.kernel)
+            if p.kind is p.KEYWORD_ONLY and p.default is p.empty and p.name not in _SUPPLIED
+        ]
+        if count := self.operand_count or getattr(self.kernel, "nin", None):
+            return count, count, required
+        if not inspect.isfunction(self.kernel):
+            return 0, math.inf, required
+        code = self.kernel.__code__
+        most = math.inf if code.co_flags & inspect.CO_VARARGS else code.co_argcount
+        return code.co_argcount - len(self.kernel.__defaults__ or ()), most, required
 
     def overwritten(self, attrs: Mapping[str, Any]) -> Mapping[int, int]:
         """The operand that each result replaces, in a use of the op with these attributes."""
@@ -51,11 +82,17 @@ class OpDef:
         return _keywords(self.expand).union(self.extra_attrs)
 
 
+_SUPPLIED = ("salt", "run_seed", "call_index")
+"""What a kernel may name although no op carries it."""
+
+
+def _parameters(function: Callable[..., Any] | None) -> list[inspect.Parameter]:
+    """A bare ufunc takes no attributes."""
+    return list(inspect.signature(function).parameters.values()) if inspect.isfunction(function) else []
+
+
 def _keywords(function: Callable[..., Any] | None) -> frozenset[str]:
-    if not inspect.isfunction(function):  # a bare ufunc takes no attributes
-        return frozenset()
-    parameters = inspect.signature(function).parameters.values()
-    return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+    return frozenset(p.name for p in _parameters(function) if p.kind is p.KEYWORD_ONLY)
 
 
 _OPS: dict[str, OpDef] = {}

@@ -106,8 +106,11 @@ def _localize_reshape(_: Call, local: Call) -> dict[str | int, Any]:
 
 
 def _reshape_grad_rule(call: Call) -> Rule:
+    """`origins` says, where that is known, which dimension of the operand each one of the view was."""
     source, dout = _reckoned(call.tensor(0).shape), call.tensor(1)
-    dims = _regrouped(source, _solved(source, dout.shape))
+    origins = call.attrs.get("origins", (-1,) * dout.ndim)
+    sizes = [n if dim < 0 else source[dim] for n, dim in zip(dout.shape, origins, strict=True)]
+    dims = _regrouped(source, _solved(source, sizes))
     return Rule(dims, [dims[0]], linear=moving(dout, {1}), flops=0)
 
 

@@ -1,12 +1,14 @@
-"""The local halves of resharding. They appear only in per-rank programs, so they have no rules."""
+"""Ops of per-rank programs, which are never split: the local halves of resharding, and a guard."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from distir.errors import RunError
 from distir.layout import DYNAMIC, Shape, chunk
 from distir.ops.registry import define
+from distir.ops.rule import Rule
 
 
 def _chunk(x: Any, *, parts: Sequence[int], dims: Sequence[int], picks: Sequence[int]) -> Any:
@@ -54,6 +56,18 @@ def _term(
     return _window(x, starts=starts, shape=shape) if shape else x
 
 
+def _same_size(*pieces: Any, dims: Sequence[int]) -> tuple[()]:
+    """Guards an op whose operands are split alike along these dynamic dimensions."""
+    sizes = [piece.shape[dim] for piece, dim in zip(pieces, dims)]
+    if len(set(sizes)) > 1:
+        raise RunError(
+            f"dynamic dimensions that are split alike differ in size: a rank holds {sizes} of them. "
+            "If one is 1 and should broadcast, declare it as 1 and not as -1"
+        )
+    return ()
+
+
+define("prim.same_size", _same_size, lambda call: Rule([], [], flops=0))
 define("prim.chunk", _chunk, None)
 define("prim.window", _window, None)
 define("prim.term", _term, None)

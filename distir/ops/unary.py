@@ -48,7 +48,7 @@ def _define(
     `bounded`, since an infinite one would turn parts of opposite sign into NaN.
     """
     # Paddle declares integers for the exp or the log of integers, and then gives float32.
-    define(name, kernel, rule, dtypes=_fractional if rule is _FLOAT else None, **parts)
+    define(name, kernel, rule, dtypes=_fractional if rule is _FLOAT else None, operand_count=1, **parts)
     if slope is None:
         return
 
@@ -56,7 +56,8 @@ def _define(
     def gradient(*operands: Array, **attrs: Any) -> Any:
         return operands[-1] * conjugate(slope(*operands[:-1], **attrs))
 
-    define(f"{name}_grad", gradient, elementwise(linear=[{len(reads)}] if bounded else []), **parts)
+    linear = [{len(reads)}] if bounded else []
+    define(f"{name}_grad", gradient, elementwise(linear=linear), operand_count=len(reads) + 1, **parts)
 
 
 def _activation(name: str, kernel: Kernel, slope: Kernel, reads: str = "x", **parts: Any) -> None:

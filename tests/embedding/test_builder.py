@@ -56,7 +56,7 @@ def test_a_shape_may_mix_values_and_integers():
         (lambda b, x: b.op("matmul", x, x, transpose_Y=True), "did you mean 'transpose_y'"),
         (lambda b, x: b.op("transpose", x), "'perm'"),
         (lambda b, x: b.op("add", x, x, x), "takes 2 operands, not 3"),
-        (lambda b, x: b.op("layer_norm", x), "cannot take these arguments"),
+        (lambda b, x: b.op("layer_norm", x), "takes 3 operands, not 1"),
         (lambda b, x: b.op("add", x, np.ones(3)), "Feed an array through an input"),
         (lambda b, x: b.op("reshape", x, [1.5, 4]), "a list of values and integers"),
         (lambda b, x: b.op("reshape", x, [5, 5]), "cannot take the shape"),

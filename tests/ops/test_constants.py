@@ -23,6 +23,8 @@ EXAMPLES = [
     example("assign_value_", floats(2), shape=(2,), values=(1.5, -2), dtype="float32", expect=[1.5, -2]),
     example("arange", 9.0, -3.0, -2.0, dtype="int32", expect=[9, 7, 5, 3, 1, -1]),
     example("arange", 0.5, 1.1, 0.25, dtype="float32", expect=[0.5, 0.75, 1]),
+    example("arange", 0.0, 0.6, 0.2, dtype="float32", expect=[0, 0.2, 0.4]),
+    example("fill_grad", X, 7.0, expect=np.zeros((5, 2))),
     example("arange", 0, np.int64(3), 1, dtype="int64", expect=[0, 1, 2]),
     example("arange", 3, 0, 1, dtype="int64", expect=[]),
     example("linspace", 0.0, 10.0, 4, dtype="int32", expect=[0, 3, 6, 10]),

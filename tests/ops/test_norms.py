@@ -80,6 +80,8 @@ EXAMPLES = [
     example(
         "layer_norm", np.float32([[4096, 4097, 4099, 4100]]), None, None, expect=lambda x, *_: standard(x, 1)
     ),
+    example("clip_by_norm", floats(4, 5), max_norm=0.5, expect=lambda x: x * 0.5 / np.linalg.norm(x)),
+    example("clip_by_norm", floats(4, 5), max_norm=50.0, expect=lambda x: x),
     example("layer_norm", floats(4, 5, dtype="bfloat16"), floats(5), floats(5), begin_norm_axis=1),
     fused_rms(
         None, None, None, quant_scale=0.5, quant_round_type=1, quant_max_bound=127.0, quant_min_bound=-127.0

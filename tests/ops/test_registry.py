@@ -10,6 +10,7 @@ from ops.harness import EXAMPLED, floats
 
 import distir
 from distir import Rule
+from distir.errors import CompileError
 from distir.ops import registry
 
 HERE = Path(__file__).parent
@@ -92,3 +93,25 @@ def test_the_checker_finds_a_fault(register, kernel, rule, message):
 def test_a_bad_registration_is_refused(register, arguments, message):
     with pytest.raises(distir.DistirError, match=message):
         register(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "cause"),
+    [
+        ("add", 3, "takes 2 operands, not 3"),
+        ("erf", 2, "takes 1 operand, not 2"),
+        ("relu_grad", 1, "takes 2 operands, not 1"),
+        ("slice", 0, "takes at least 1"),
+        ("transpose", 1, "lacks the attribute 'perm'"),
+        ("elu_grad", 3, "lacks the attribute 'alpha'"),
+    ],
+)
+def test_a_use_that_the_kernel_cannot_take_is_refused_before_any_work(name, count, cause):
+    operands, types = ", ".join(["%0"] * count), ", ".join(["tensor<2xf32>"] * count)
+    module = distir.parse(
+        '{\n(%0) = "pd_op.data" () {name:"x"} : () -> tensor<2xf32>\n'
+        f'(%1) = "pd_op.{name}" ({operands}) {{}} : ({types}) -> tensor<2xf32>\n}}\n'
+    )
+    with pytest.raises(CompileError, match=cause) as raised:
+        distir.run(module, {"x": np.ones(2, "float32")})
+    assert raised.value.location.line == 3

@@ -74,6 +74,14 @@ KLDIV = [
     for reduction in ("none", "sum", "mean", "batchmean")
 ]
 SIGMOID = [
+    example(
+        "sigmoid_cross_entropy_with_logits",
+        np.float32([0, 0]),
+        np.float32([0.5, 1.5]),
+        None,
+        ignore_index=0,
+        expect=[0, np.log(2)],
+    ),
     example("sigmoid_cross_entropy_with_logits", floats(4, 5), chances(4, 5), None),
     example("sigmoid_cross_entropy_with_logits", floats(4, 5), chances(4, 5), floats(4, 5, low=0)),
     example(
