@@ -68,11 +68,20 @@ class RandomProgram:
     def grow(self, count, depth):
         for _ in range(count):
             x = self.random.choice(self.values[-3:])
-            moves = [self.pointwise, self.pointwise, self.reshard, self.overwrite]
-            moves += [self.contract, self.contract, self.reduce, self.rearrange, self.along] * bool(x.ndim)
+            moves = [self.pointwise, self.pointwise, self.reshard, self.overwrite, self.drop]
+            shaped = [
+                self.contract,
+                self.contract,
+                self.reduce,
+                self.rearrange,
+                self.along,
+                self.differentiate,
+            ]
+            moves += shaped * bool(x.ndim)
             moves += [self.branch, self.loop] * (depth < 2 and self.random.random() < 0.5)
             move = self.random.choice(moves)
-            self.values.append(move(x, depth) if move in (self.branch, self.loop) else move(x))
+            made = move(x, depth) if move in (self.branch, self.loop) else move(x)
+            self.values.append(made)
 
     def pointwise(self, x):
         name = self.random.choice(["add", "add", "subtract", "multiply", "maximum", "tanh", "relu", "scale"])
@@ -85,6 +94,18 @@ class RandomProgram:
 
     def overwrite(self, x):
         return self.b.op("tanh_", x) if self.random.random() < 0.5 else self.b.op("add_", x, self.like(x))
+
+    def drop(self, x):
+        return self.b.op("dropout", x, None, 0.25, mode="upscale_in_train")
+
+    def differentiate(self, x):
+        if self.random.random() < 0.5:
+            return self.random.choice(
+                self.b.multi("add_grad", x, self.like(x), self.b.op("tanh", x), axis=-1)
+            )
+        weight = self.input([x.shape[-1], self.size()])
+        seed = self.b.op("tanh", self.b.op("matmul", x, weight))
+        return self.random.choice(self.b.multi("matmul_grad", x, weight, seed))
 
     def contract(self, x):
         flipped = self.random.random() < 0.3
@@ -115,9 +136,9 @@ class RandomProgram:
 
     def body(self, x, depth, args=()):
         """A block that makes some tensors, and yields one of x's shape that depends on them."""
-        outside, known = self.b.nodes, list(self.values)
+        outside, known = self.b.nodes, self.values
         self.b.nodes = []
-        self.values += [x]
+        self.values = [*known, x]
         self.grow(self.random.randint(1, 3), depth + 1)
         mixed = self.b.op("add", x, self.b.op("mean", self.values[-1], [], keepdim=False))
         block = Block(self.b.nodes, list(args), [self.b.op("tanh", mixed)])
@@ -160,7 +181,7 @@ def check(seed):
     program = RandomProgram(seed)
     module = distir.parse(distir.to_pir(program.b.module()))
     want = distir.run(module, program.inputs, state=True)
-    plan = distir.partition(module, COSTS[seed % 3], auto=seed % 5 == 0)
+    plan = distir.partition(module, COSTS[seed % 3], auto=seed % 5 == 0, keep=seed % 7 == 0)
     assert_same(distir.run(plan, program.inputs, state=True), want)
     reread = Program(plan.manifest, lambda rank: read(distir.parse(plan.text(rank))))
     assert_same(distir.run(reread, program.inputs, state=True), want)
