@@ -52,6 +52,10 @@ def _layouts(outline: Factors, mesh: Mesh, names: object, split: Split) -> tuple
     return outline.layouts(mesh, split)
 
 
+def _within(mesh: Mesh, split: Split, most: tuple[int, ...]) -> bool:
+    return all(mesh.parts(role) <= limit for role, limit in zip(split, most))
+
+
 def _in_mesh_order(split: Split) -> bool:
     return all(list(role) == sorted(role) for role in split)
 
@@ -60,9 +64,12 @@ _follow = lru_cache(maxsize=1 << 16)(Factors.follow)
 
 
 @lru_cache(maxsize=1 << 12)
-def _menu(outline: Factors, mesh: Mesh, names: object, base: Split, axes: tuple[int, ...]) -> Menu:
+def _menu(
+    outline: Factors, mesh: Mesh, names: object, base: Split, axes: tuple[int, ...], most: tuple[int, ...]
+) -> Menu:
     # Trying every nesting order of three axes at once doubles each side of every table.
     splits = outline.splits(mesh, base, axes, reorder=len(axes) <= 2)
+    splits = [split for split in splits if split == base or _within(mesh, split, most)]
     operands, results = zip(*(_layouts(outline, mesh, names, split) for split in splits))
     parts = [[mesh.parts(role) for role in split[: len(outline.sizes)]] for split in splits]
     reordered = np.array([not _in_mesh_order(split) for split in splits])
@@ -87,6 +94,8 @@ class Chooser:
         self.factors, self.mesh, self.tensors, self.held = factors, mesh, tensors, held
         self.expansion = expansion
         self._extents = [max(n, 1) for n in nominal(factors.sizes)]
+        # Many axes offer many ways to leave ranks empty, all slow to price; only one already taken is kept.
+        self._most = tuple(min(n, mesh.size) for n in self._extents) if mesh.ndim > 3 else ()
         units = tuple(unit and math.gcd(unit, mesh.size) for unit in factors.units)
         self._outline = factors._replace(sizes=(0,) * len(factors.sizes), units=units, flops=0)
 
@@ -109,9 +118,9 @@ class Chooser:
     def menu(self, base: Split, axes: Sequence[int]) -> Menu:
         """The options that differ from `base` only along `axes`."""
         axes = tuple(axis for axis in axes if axis < self.mesh.ndim and self.mesh.shape[axis] > 1)
-        if len(axes) <= 2 or _in_mesh_order(base):
+        if (len(axes) <= 2 or _in_mesh_order(base)) and _within(self.mesh, base, self._most):
             base = tuple(tuple(axis for axis in role if axis not in axes) for role in base)
-        return _menu(self._outline, self.mesh, self.mesh.names, base, axes)
+        return _menu(self._outline, self.mesh, self.mesh.names, base, axes, self._most)
 
     def flops(self, parts: NDArray[np.int64]) -> NDArray[np.float64]:
         """The busiest rank's work under each row of `parts`."""
