@@ -144,10 +144,7 @@ class Lowering:
                 local.attrs = {**node.attrs, "shape": results[0].shape}
         elif made and made[0].layout is None:
             if any(a.shape != b.shape for a, b in zip(given, operands)):
-                try:
-                    _follow_short_shards(local)
-                except CompileError as error:
-                    raise CompileError(f"on rank {self.rank}, {error.cause}", node.location) from None
+                _follow_short_shards(local)
         elif (entry := lookup(node.name)) and entry.localize and any(map(_is_split, given + made)):
             self._localize(node, local, entry.localize, nodes)
         nodes.append(local)
@@ -260,7 +257,8 @@ def _require_rules_kept(boxed: Block) -> None:
             continue
         factors = kinds.of(node, mesh := mesh_of(node)).factors
         split = factors.follow(mesh, given)
-        if factors.is_expanded(split) or given != leaves(factors.layouts(mesh, split)):
+        needs, gives = factors.layouts(mesh, split)
+        if factors.is_expanded(split) or given != [*needs, *gives]:
             raise CompileError(
                 f"{node.name} cannot run on each rank alone with these layouts: run dist-propagate first",
                 node.location,
