@@ -101,7 +101,7 @@ def _match(placements: Mapping[str, Spelling], names: Collection[str]) -> dict[s
             if not matches:
                 near = difflib.get_close_matches(pattern, names, n=5, cutoff=0)
                 raise LayoutError(
-                    f"no input or output matches {pattern!r}; the nearest are {', '.join(near)}"
+                    f"no input or output matches {pattern!r}; the nearest are {', '.join(near) or 'none'}"
                 )
             chosen |= dict.fromkeys(matches, spelling)
     return chosen | {name: spelling for name, spelling in placements.items() if name in names}

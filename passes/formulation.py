@@ -24,7 +24,7 @@ from distir.graph.nodes import (
     uses,
 )
 from distir.layout import Layout, Mesh, Tensor
-from distir.ops.analysis import ignores_by_products
+from distir.ops.analysis import ignores_by_products, is_paddle_collective
 from distir.planning.choices import Bound, Chooser
 from distir.planning.cost import CostModel
 from distir.planning.factors import Split
@@ -135,7 +135,7 @@ class Formulation:
             return self._reshard(node, operands, results)
         if name in REINTERPRETING or name in (TO_LOCAL, FROM_LOCAL):
             return self._reinterpret(node, mesh)
-        if name.startswith(("dist_op.", "comm.")):
+        if name.startswith(("dist_op.", "comm.")) or is_paddle_collective(node):
             raise CompileError(f"{name} belongs to a program that is already partitioned", node.location)
         return self._compute(node, mesh, operands, results)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from distir.errors import CompileError, DistirError
+from distir.errors import CompileError
 from distir.graph.builder import NodeBuilder
 from distir.graph.nodes import Node, Slot, Value, leaves, pruned, regroup
 from distir.layout import Mesh
@@ -31,14 +31,10 @@ class Kind:
     def __init__(self, node: Node, mesh: Mesh, with_rule: bool = True) -> None:
         self.node, self.mesh = node, mesh
         call = call_of(node)
-        try:
-            self.rule = rule_of(call) if with_rule else None
-            if self.rule:
-                check_results(call, self.rule)
-            self.factors = factors_of(call, self.rule)
-        except DistirError as error:
-            error.location = error.location or node.location
-            raise
+        self.rule = rule_of(call) if with_rule else None
+        if self.rule:
+            check_results(call, self.rule)
+        self.factors = factors_of(call, self.rule)
         tensors = [value.tensor for value in leaves([*node.operands, *node.results])]
         self.chooser = Chooser(self.factors, mesh, tensors, [1.0] * len(tensors))
         self._expansions: dict[tuple[Any, ...], Expansion] = {}

@@ -49,6 +49,8 @@ def partition(
     `"300MB"`. `strict` refuses communication that is not written as a reshard, and ops without a rule.
     `keep` takes every distributed type as given. `cluster` prices the plan on real links and devices.
     """
+    if not isinstance(cost, CostModel | None):
+        raise CompileError(f"expected a CostModel, not a {type(cost).__name__}")
     limit = None if memory is None else parse_bytes(memory)
     if cluster is not None:
         from .devices import partition_on

@@ -12,6 +12,9 @@ from distir.support import paused_gc
 
 def guarded(program: str, work: Callable[[], int]) -> int:
     """Run a command. A user's fault gets one message; Ctrl-C and a closed pipe get none."""
+    for name, mode in ("stdin", "r"), ("stdout", "w"):
+        if getattr(sys, name) is None:  # started with it closed
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
     try:
         status = work()
         sys.stdout.flush()
@@ -35,6 +38,7 @@ def compiling(program: str, work: Callable[[], int], is_process: bool) -> int:
     """As `guarded`, for a command that runs no kernel. `is_process` says that the process ends with it."""
     if is_process:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the passes need no pool, and it is slow to start
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # removes scratch files
     with paused_gc():
         status = guarded(program, work)
         if is_process:

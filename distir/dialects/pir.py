@@ -73,6 +73,8 @@ class FetchOp(_NamedOp):
     def verify_(self) -> None:
         string(self, self.NAMED_BY)
         if self.result:
+            both = (describe(self.input.type) is None) == (describe(self.result.type) is None)
+            require(both, f"the result must be like {type_text(self.input.type)}")
             _require_alike([self.input.type], self.result_types, "result")
 
 

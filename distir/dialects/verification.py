@@ -8,7 +8,7 @@ from distir.dialects.naming import DEFINED, locate, op_fault, pir_name
 from distir.dialects.pir import OpaqueOp
 from distir.dialects.types import describe
 from distir.errors import FormatError
-from distir.limits import MAX_TENSOR_DIMS
+from distir.layout.tensor import shape_fault
 
 _IN_ORDER = {ModuleOp.name, "func.func", *DEFINED}
 """The ops whose blocks run from top to bottom. xDSL accepts a use before its definition anywhere."""
@@ -36,8 +36,8 @@ def verify_module(module: ModuleOp) -> None:
 
 def _verify(op: Operation) -> None:
     for result in op.results:
-        if (found := describe(result.type)) and found[0].ndim > MAX_TENSOR_DIMS:
-            raise VerifyException(f"a tensor has at most {MAX_TENSOR_DIMS} dimensions, not {found[0].ndim}")
+        if (found := describe(result.type)) and (fault := shape_fault(found[0].shape)):
+            raise VerifyException(fault)
     if op.next_op is not None and not op.successors and (op.name in DEFINED or isinstance(op, OpaqueOp)):
         op.verify_()  # the rest of `verify` concerns only the ends of blocks
     else:

@@ -17,8 +17,9 @@ from distir.dialects.spelling import CACHE_SIZE
 from distir.dialects.types import DTYPES, NULL_TYPE, OpaqueType, tensor_type, type_text, vec_type
 from distir.errors import FormatError
 from distir.graph.nodes import Slot, Value, Word
-from distir.layout import DYNAMIC, REDUCTIONS, Layout, Mesh
-from distir.limits import MAX_NESTING, MAX_TENSOR_DIMS
+from distir.layout import REDUCTIONS, Layout, Mesh
+from distir.layout.tensor import shape_fault
+from distir.limits import MAX_NESTING
 
 T = TypeVar("T")
 Record = dict[str, Any]
@@ -212,10 +213,8 @@ def read_type(record: Record, in_vec: bool = False) -> Attribute:
 
 def _tensor(data: Any, layout: Layout | None) -> Attribute:
     shape = _integers(data[1])
-    if len(shape) > MAX_TENSOR_DIMS or not all(DYNAMIC <= n < 10**18 for n in shape):
-        raise FormatError(
-            f"a shape is at most {MAX_TENSOR_DIMS} sizes, each -1 to 10**18, not {data[1]!r:.80}"
-        )
+    if fault := shape_fault(shape):
+        raise FormatError(fault)
     if data[0]["#"] not in _DTYPES:
         raise FormatError(f"elements of type {data[0]['#']!r:.40} are not supported")
     return tensor_type(shape, _DTYPES[data[0]["#"]], layout)

@@ -31,6 +31,8 @@ _DEVELOPMENT_BUILD = re.compile(
 
 def parse(text: str, filename: str = "<string>") -> ModuleOp:
     """Read pir text. Lines above and below the program, such as a log's, are passed over."""
+    if not isinstance(text, str):
+        raise FormatError(f"expected pir text, not a {type(text).__name__}; distir.load reads a file")
     if len(text) > MAX_FILE_BYTES or text.count(') = "') > MAX_OPS:
         raise FormatError(f"{filename}: a program has at most {MAX_OPS} ops and {MAX_FILE_BYTES} bytes")
     text = text.removeprefix("\ufeff")

@@ -22,6 +22,8 @@ _UNREGISTERED_NAME = "op_name__"
 
 def to_pir(module: ModuleOp) -> str:
     """The module as Paddle would print it."""
+    if not isinstance(module, ModuleOp):
+        raise FormatError(f"expected a module, such as plan.program(0), not a {type(module).__name__}")
     printer = _Printer()
     with paused_gc():
         printer.block(module.body.block, _INDENT)

@@ -9,13 +9,14 @@ from distir.dialects.spelling import CACHE_SIZE, NULL, PADDLE_REDUCTIONS
 from distir.dialects.types import DTYPES
 from distir.errors import FormatError, LayoutError
 from distir.graph.nodes import Rounded, Word
-from distir.layout import DYNAMIC, Layout, Mesh, Partial, Placement, Replicate, Shape, Shard
+from distir.layout import Layout, Mesh, Partial, Placement, Replicate, Shape, Shard
+from distir.layout.tensor import shape_fault
 from distir.limits import MAX_TENSOR_DIMS
 
 _REDUCTIONS = {spelling: kind for kind, spelling in PADDLE_REDUCTIONS.items()}
 _WORDS = {"true": True, "false": False, NULL: None}
 _SHORT_EXPONENT = re.compile(r"[-+]?\d(\.\d{0,5})?[eE]\+?\d+")
-_SHAPED = re.compile(r"((?:(?:-?\d{1,18}|\?)x)*+)(\w+)")
+_SHAPED = re.compile(r"((?:(?:-?\d{1,40}|\?)x)*+)(\w+)")
 _PLACEMENT = re.compile(
     r"Replicate\(\)|Shard\((?:dim=)?(-?\d{1,9})(?:, ?shard_order=(\d{1,9}))?\)"
     r"|Partial\((?:reduce_type=)?(\w*)\)"
@@ -70,10 +71,8 @@ def shaped(text: str) -> tuple[Shape, str]:
     if match is None or match[2] not in DTYPES:
         raise FormatError(f"expected a shape and one of {', '.join(DTYPES)}, as in 4x8xf32, not {text:.80}")
     shape = tuple(map(int, match[1].replace("?", "-1").split("x")[:-1]))
-    if len(shape) > MAX_TENSOR_DIMS:
-        raise FormatError(f"a tensor has at most {MAX_TENSOR_DIMS} dimensions, not {len(shape)}")
-    if shape and min(shape) < DYNAMIC:
-        raise FormatError(f"a dimension cannot have the size {min(shape)}")
+    if fault := shape_fault(shape):
+        raise FormatError(fault)
     return shape, DTYPES[match[2]]
 
 

@@ -19,7 +19,11 @@ ITEM_SIZES = {
 
 
 def nominal(shape: Shape) -> Shape:
-    return tuple(NOMINAL_EXTENT if n == DYNAMIC else n for n in shape) if DYNAMIC in shape else shape
+    """More than four dynamic dimensions share the size of four, so that counts of bytes fit in 64 bits."""
+    if DYNAMIC not in shape:
+        return shape
+    extent = min(NOMINAL_EXTENT, int(NOMINAL_EXTENT ** (4 / shape.count(DYNAMIC))))
+    return tuple(extent if n == DYNAMIC else n for n in shape)
 
 
 def shape_fault(shape: Shape) -> str | None:

@@ -1,13 +1,13 @@
 """What follows from an op's rule: result types, work, and the layouts that each split asks for."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from distir.errors import CompileError
 from distir.graph.nodes import Node, Slot, Value, leaves
 from distir.layout import DYNAMIC, Tensor
 from distir.layout.tensor import ITEM_SIZES
+from distir.ops.patterns import factor_of
 from distir.ops.registry import lookup
 from distir.ops.rule import Call, Dim, Dims, Entry, NoRule, Operand, Rule
 from distir.planning.factors import Factors
@@ -23,7 +23,7 @@ def tensors_of(slots: Sequence[Slot]) -> list[Operand]:
 
 
 def call_of(node: Node) -> Call:
-    return Call(node.name, tensors_of(node.operands), node.attrs, tensors_of(node.results))
+    return Call(node.name, tensors_of(node.operands), node.attrs, tensors_of(node.results), node.location)
 
 
 def rule_of(call: Call) -> Rule | None:
@@ -41,13 +41,9 @@ def _asked(part: Callable[[Call], T], call: Call) -> T | None:
     except NoRule:
         return None
     except KeyError as error:
-        raise CompileError(f"{call.name} lacks the attribute {error}") from error
+        raise call.fault(f"lacks the attribute {error}") from error
     except (ValueError, IndexError, TypeError, AttributeError, ArithmeticError) as error:
-        raise CompileError(f"{call.name} does not fit its operands: {error}") from error
-
-
-def _factor(dim: Dim) -> str | None:
-    return dim if isinstance(dim, str) else dim[0] if isinstance(dim, tuple) else None
+        raise call.fault(f"does not fit its operands: {error}") from error
 
 
 class _Leaf(NamedTuple):
@@ -64,10 +60,10 @@ def _pair(call: Call, slots: Sequence[Operand], entries: Sequence[Entry]) -> lis
         entry = entries[index] if index < len(entries) and tensors else None
         each: Sequence[Dims | None] = entry if isinstance(entry, list) else [entry] * len(tensors)
         if len(each) != len(tensors):
-            raise CompileError(f"{call.name} needs a vec of {len(each)} tensors, not {len(tensors)}")
+            raise call.fault(f"needs a vec of {len(each)} tensors, not {len(tensors)}")
         for tensor, dims in zip(tensors, each):
             if dims is not None and len(dims) != tensor.ndim:
-                raise CompileError(f"{call.name} needs {len(dims)} dimensions where it has {tensor}")
+                raise call.fault(f"needs {len(dims)} dimensions where it has {tensor}")
             found.append(_Leaf(index, tensor, dims))
     return found
 
@@ -77,7 +73,7 @@ def infer(call: Call, rule: Rule) -> list[Operand]:
     sizes: dict[str, int] = {}
     for _, tensor, dims in _pair(call, call.operands, rule.operands):
         for dim, n in zip(dims or (), tensor.shape):
-            if (factor := _factor(dim)) and sizes.get(factor, DYNAMIC) == DYNAMIC:
+            if (factor := factor_of(dim)) and sizes.get(factor, DYNAMIC) == DYNAMIC:
                 sizes[factor] = n
     default = call.attrs.get("dtype")
     if default not in ITEM_SIZES:
@@ -103,14 +99,14 @@ def check_results(call: Call, rule: Rule) -> None:
     if call.results is None:
         return
     if len(call.results) < len(rule.results) and any(rule.results[len(call.results) :]):
-        raise CompileError(f"{call.name} has {len(rule.results)} results, not {len(call.results)}")
+        raise call.fault(f"has {len(rule.results)} results, not {len(call.results)}")
     for declared, implied in zip(call.results, infer(call, rule)):
         if isinstance(declared, list) and isinstance(implied, Tensor):
-            raise CompileError(f"{call.name} gives {implied}, but its result is declared as a vec")
+            raise call.fault(f"gives {implied}, but its result is declared as a vec")
         for got, want in zip(leaves([declared]), leaves([implied])):
             agree = all(a == b or DYNAMIC in (a, b) for a, b in zip(got.shape, want.shape))
             if got.ndim != want.ndim or not agree or got.dtype != want.dtype:
-                raise CompileError(f"{call.name} gives {want}, but its result is declared as {got}")
+                raise call.fault(f"gives {want}, but its result is declared as {got}")
 
 
 def dynamic_factors(node: Node) -> list[tuple[list[tuple[Value, int]], list[tuple[Value, int]]]]:
@@ -120,7 +116,7 @@ def dynamic_factors(node: Node) -> list[tuple[list[tuple[Value, int]], list[tupl
     places: dict[str, tuple[list[tuple[Value, int]], list[tuple[Value, int]]]] = {}
     for side, (slots, entries) in enumerate([(node.operands, rule.operands), (node.results, rule.results)]):
         for value, leaf in zip(leaves(slots), _pair(call, tensors_of(slots), entries)):
-            for at, factor in enumerate(map(_factor, leaf.dims or ())):
+            for at, factor in enumerate(map(factor_of, leaf.dims or ())):
                 if factor:
                     places.setdefault(factor, ([], []))[side].append((value, at))
     return [
@@ -133,9 +129,11 @@ def dynamic_factors(node: Node) -> list[tuple[list[tuple[Value, int]], list[tupl
 def fold(call: Call) -> tuple[Any, ...] | None:
     entry = lookup(call.name)
     elements = _asked(entry.fold, call) if entry and entry.fold else None
-    if not isinstance(elements, Iterable | None):
-        raise CompileError(f"{call.name} needs a list of values, not {elements!r}")
-    return None if elements is None else tuple(elements)
+    if elements is None:
+        return None
+    if not isinstance(elements, Sequence) or any(isinstance(each, list | tuple) for each in elements):
+        raise call.fault(f"needs a flat list of values, not {elements!r:.60}")
+    return tuple(elements)
 
 
 def overwritten(name: str, attrs: Mapping[str, Any]) -> Mapping[int, int]:
@@ -167,7 +165,7 @@ def factors_of(call: Call, rule: Rule | None) -> Factors:
     results = _pair(call, call.results or (), known.results)
     sizes: dict[str, set[int]] = {}
     for _, tensor, dims in operands + results:
-        labels = [_factor(dim) for dim in dims or ()]
+        labels = [factor_of(dim) for dim in dims or ()]
         for name, n in zip(labels, tensor.shape):
             if name:
                 # A diagonal cannot be split: an axis cuts one dimension of a tensor at most.
@@ -186,7 +184,7 @@ def factors_of(call: Call, rule: Rule | None) -> Factors:
     index = {name: at for at, name in enumerate(names)}
 
     def flat(leaf: _Leaf) -> tuple[int, ...]:
-        return tuple(index.get(_factor(dim) or "", -1) for dim in leaf.dims or (None,) * leaf.tensor.ndim)
+        return tuple(index.get(factor_of(dim) or "", -1) for dim in leaf.dims or (None,) * leaf.tensor.ndim)
 
     def among(slots: Any) -> frozenset[int]:
         return frozenset(at for at, leaf in enumerate(operands) if leaf.slot in slots)

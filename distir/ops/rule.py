@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from distir.errors import CompileError, Location
 from distir.layout import Tensor
 
 Dim = str | int | tuple[str, int] | None
@@ -36,6 +37,10 @@ class Call:
     operands: Sequence[Operand]
     attrs: Mapping[str, Any]
     results: Sequence[Operand] | None = None
+    location: Location | None = field(default=None, compare=False)
+
+    def fault(self, cause: str) -> CompileError:
+        return CompileError(f"{self.name} {cause}", self.location)
 
     def tensor(self, index: int) -> Tensor:
         operand = self.operands[index]

@@ -39,6 +39,8 @@ def check(
     kernels: str = "numpy",
 ) -> list[Agreement]:
     """Raise a `RunError` unless the ranks compute what one device does. Inputs not given are seeded."""
+    if not plan.manifest.outputs and not plan.manifest.state:
+        raise RunError("the program has no outputs to compare: add a fetch or a shadow_output")
     alone, ranks = Session(plan.source), Session(plan, kernels=kernels)
     extent = _extent(plan, inputs)
     alone.reserve(extent)

@@ -25,7 +25,7 @@ from distir.graph.nodes import (
     port,
     uses,
 )
-from distir.ops.analysis import ignores_by_products
+from distir.ops.analysis import ignores_by_products, is_paddle_collective
 from distir.runtime import views
 from distir.runtime.collectives import Request, collective_step
 from distir.runtime.elements import Array
@@ -155,6 +155,12 @@ class Routine:
     def _step(self, node: Node, kept: set[Value], local: bool) -> Step:
         if node.name.startswith("comm."):
             return collective_step(node, kept, self.rank)
+        if is_paddle_collective(node):
+            raise RunError(
+                f"{node.name} does not say which ranks take part: give the program from before Paddle "
+                "split it into ranks",
+                node.location,
+            )
         if node.name in views.GLOBAL_MEANINGS or node.name in OUTPUT_NAMES:
             return views.view_step(node, kept)
         if node.name in _CONTROL:

@@ -124,8 +124,7 @@ def nested(depth):
         (program([output("y", -1)]), "keywords out of its JSON"),
         (program([*loop_ops(), output("z", 5)]), "value 5 is not defined"),
         (program([data("x", 1, 2), data("z", 1, 2)]), "defined twice"),
-        (program([data("x", 1, -5)]), "each -1 to"),
-        (program([data("x", 1, 2**62)]), "each -1 to"),
+        (program([data("x", 1, 2**62)]), "at most 2..48 elements"),
         (program([data("x", 1, 2**70)]), "does not fit in 64 bits"),
         (program([data("\ud800", 1, 2)]), "surrogates"),
         (program([{"#": "1.relu"}]), "'I' is missing"),
@@ -169,3 +168,8 @@ def test_a_damaged_program_is_refused_or_prints_as_text_that_reads_back(make, at
     except distir.DistirError:
         return
     assert distir.to_pir(distir.parse(text)) == text
+
+
+def test_an_input_of_a_negative_size_is_refused():
+    with pytest.raises(distir.DistirError, match=r"model\.json:1:\d+: .* cannot have the size -5"):
+        distir.run(parse_json(program([data("x", 1, -5)]), "model.json"), {})
