@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from distir.layout import DYNAMIC
-from distir.ops.formulas import Axes, Term, along, define_formula
+from distir.ops.formulas import Axes, Term, along, define_formula, dot
 from distir.ops.patterns import (
     channel_of,
     dims_of,
@@ -79,11 +79,7 @@ def _batch_norm_grad(
         mean, inverse = running_mean, inverse_deviation(running_variance, epsilon)
     standard = (x - along(mean, channel, x.ndim)) * along(inverse, channel, x.ndim)
     if frozen:
-        through, slope, shift = (
-            grad,
-            (grad * standard).sum(axes, keepdims=True),
-            grad.sum(axes, keepdims=True),
-        )
+        through, slope, shift = grad, dot(grad, standard, axes), grad.sum(axes, keepdims=True)
     else:
         through, slope, shift = standardize_grad(standard, grad, axes)
     return through * along(affine(inverse, scale), channel, x.ndim), slope.squeeze(axes), shift.squeeze(axes)
@@ -128,7 +124,7 @@ def _group_norm_grad(
     scaled, _ = _in_groups(affine(grad, _per_channel(scale, channel, x.ndim)), channel, groups)
     through, _, _ = standardize_grad(standard, scaled, axes)
     rest = _others(x.ndim, channel)
-    scale_grad = weight_grad(scale, grad * standard.reshape(x.shape), rest)
+    scale_grad = weight_grad(scale, grad, rest, standard.reshape(x.shape))
     return (through * inverse).reshape(x.shape), scale_grad, weight_grad(bias, grad, rest)
 
 
@@ -174,7 +170,7 @@ def _instance_norm_grad(
     standard, _, variance = standardize(x, axes, epsilon)
     through, _, _ = standardize_grad(standard, grad, axes)
     gain = affine(inverse_deviation(variance, epsilon), _per_channel(scale, 1, x.ndim))
-    return through * gain, weight_grad(scale, grad * standard, rest), weight_grad(bias, grad, rest)
+    return through * gain, weight_grad(scale, grad, rest, standard), weight_grad(bias, grad, rest)
 
 
 def _instance_norm_rule(call: Call) -> Rule:

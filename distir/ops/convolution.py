@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from distir.layout import DYNAMIC, Shape, Tensor
-from distir.ops.patterns import Array, channel_of, gradient_rule, ints, summing
+from distir.ops.patterns import Array, batches, channel_of, gradient_rule, ints, summing
 from distir.ops.registry import define
 from distir.ops.rule import Call, Dim, Rule
 from distir.ops.windows import Window, image_dims, spatial_of, windows_of
@@ -44,32 +44,39 @@ class _Convolution(NamedTuple):
         shape = (len(image), len(weight), *counts)
         if not (image.size and weight.size and math.prod(counts)):
             return np.zeros(shape, image.dtype)
-        return np.reshape(self._matrices(weight) @ self._columns(image, counts), shape)
+        matrices, out = self._matrices(weight), np.empty(shape, image.dtype)
+        for some in batches(len(image), image[0].size * weight[0, 0].size):
+            np.matmul(matrices, self._columns(image[some], counts), out=self._rows(out[some]))
+        return out
 
     def image(self, output: Array, weight: Array, sizes: Shape) -> Any:
         lead, counts = (len(output), weight.shape[1] * self.groups), output.shape[2:]
         if not (output.size and weight.size):
             return np.zeros((*lead, *sizes), output.dtype)
-        columns = self._matrices(weight).swapaxes(1, 2) @ self._rows(output)
-        columns = columns.reshape(*lead, *weight.shape[2:], *counts)
         room = [
             max(w.before + n, count * w.stride + w.reach) for w, n, count in zip(self.windows, sizes, counts)
         ]
-        padded: Any = np.zeros((*lead, *room), columns.dtype)
-        for tap in np.ndindex(weight.shape[2:]):
-            touched = [
-                slice(at * w.dilation, at * w.dilation + count * w.stride, w.stride)
-                for at, w, count in zip(tap, self.windows, counts)
-            ]
-            padded[(..., *touched)] += columns[(slice(None), slice(None), *tap)]
+        padded: Any = np.zeros((*lead, *room), output.dtype)
+        for some in batches(len(output), padded[0].size * weight[0, 0].size):
+            columns = self._matrices(weight).swapaxes(1, 2) @ self._rows(output[some])
+            columns = columns.reshape(-1, lead[1], *weight.shape[2:], *counts)
+            for tap in np.ndindex(weight.shape[2:]):
+                touched = [
+                    slice(at * w.dilation, at * w.dilation + count * w.stride, w.stride)
+                    for at, w, count in zip(tap, self.windows, counts)
+                ]
+                padded[(some, slice(None), *touched)] += columns[(slice(None), slice(None), *tap)]
         return padded[(..., *(slice(w.before, w.before + n) for w, n in zip(self.windows, sizes)))]
 
     def filter(self, image: Array, output: Array, shape: Shape) -> Array:
         total = np.zeros(shape, image.dtype)
         if image.size and output.size:
-            # One sample at a time, so that no product is larger than the filter.
-            for rows, columns in zip(self._rows(output), self._columns(image, output.shape[2:])):
-                total += (rows @ columns.swapaxes(1, 2)).reshape(shape)
+            for some in batches(len(image), image[0].size * total[0, 0].size):
+                # One sample at a time, so that no product is larger than the filter.
+                for rows, columns in zip(
+                    self._rows(output[some]), self._columns(image[some], output.shape[2:])
+                ):
+                    total += (rows @ columns.swapaxes(1, 2)).reshape(shape)
         return total
 
 
@@ -142,7 +149,8 @@ def _rule(call: Call) -> Rule:
         [image_dims("n", ins, spatial(sizes), layout), (*pair, *kernel)],
         [image_dims("n", (outs, given), spatial(counts), layout)],
         linear=summing(x, (0,), (1,)),
-        units={} if taken == given == groups else {"group": groups},
+        # A rank's count of groups follows from its share of the filters, so that must be known.
+        units={} if taken == given == groups else {"group": 1 if weight.shape[0] == DYNAMIC else groups},
         flops=2 * positions * weight.size,
     )
 

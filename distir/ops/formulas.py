@@ -144,6 +144,17 @@ def along(vector: Term, dim: int, ndim: int) -> Term:
     return np.expand_dims(vector, tuple(at for at in range(ndim) if at != dim))
 
 
+def dot(x: Term, y: Term, axes: Axes) -> Term:
+    """The sum of `x * y` along `axes`, which are kept. Arrays skip the product where that loses no digits."""
+    if isinstance(x, np.ndarray) and isinstance(y, np.ndarray) and x.shape == y.shape and x.dtype.kind == "f":
+        if axes == (x.ndim - 1,):
+            return np.vecdot(x, y)[..., None]
+        if axes and x.ndim - 1 not in axes:
+            dims = list(range(x.ndim))
+            return np.expand_dims(np.einsum(x, dims, y, dims, [dim for dim in dims if dim not in axes]), axes)
+    return (x * y).sum(axes, keepdims=True)
+
+
 def together(*terms: Term) -> Sequence[Term]:
     """Sums of one shape, unchanged. Where they are pending, one collective completes them all."""
     if not isinstance(terms[0], Traced):

@@ -5,10 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from distir.layout import Shape, Tensor
-from distir.ops.formulas import Axes, Term, count, define_formula, together
-from distir.ops.patterns import (
-    dims_of,
-)
+from distir.ops.formulas import Axes, Term, count, define_formula, dot, together
+from distir.ops.patterns import dims_of
 from distir.ops.rule import Call, Dims, Entry, Rule
 from distir.ops.standardizing import (
     affine,
@@ -56,9 +54,11 @@ def _layer_norm_grad(
 ) -> tuple[Term, ...]:  # fmt: skip
     rows, axes = _trailing(x, begin_norm_axis)
     inverse = inverse_deviation(np.expand_dims(variance, axes), epsilon)
-    standard = (x - np.expand_dims(mean, axes)) * inverse
+    standard = x - np.expand_dims(mean, axes)
+    standard *= inverse
     through, _, _ = standardize_grad(standard, affine(grad, _unflattened(scale, x, axes)), axes)
-    return through * inverse, weight_grad(scale, grad * standard, rows), weight_grad(bias, grad, rows)
+    through *= inverse
+    return through, weight_grad(scale, grad, rows, standard), weight_grad(bias, grad, rows)
 
 
 def _layer_norm_rule(call: Call) -> Rule:
@@ -68,17 +68,17 @@ def _layer_norm_rule(call: Call) -> Rule:
 
 def _rms(x: Term, scale: Term, begin: int, epsilon: float) -> tuple[Term, Term]:
     _, axes = _trailing(x, begin)
-    inverse = inverse_deviation(np.square(x).sum(axes, keepdims=True) / count(x, axes), epsilon)
+    inverse = inverse_deviation(dot(x, x, axes) / count(x, axes), epsilon)
     return affine(x * inverse, _unflattened(scale, x, axes)), inverse.squeeze(axes)
 
 
 def _rms_grad(x: Term, scale: Term, grad: Term, begin: int, epsilon: float) -> tuple[Term, Term]:
     rows, axes = _trailing(x, begin)
     n, scaled = count(x, axes), affine(grad, _unflattened(scale, x, axes))
-    squares, slope = together(np.square(x).sum(axes, keepdims=True), (scaled * x).sum(axes, keepdims=True))
+    squares, slope = together(dot(x, x, axes), dot(scaled, x, axes))
     inverse = inverse_deviation(squares / n, epsilon)
     standard = x * inverse
-    return (scaled - standard * (slope * inverse / n)) * inverse, weight_grad(scale, grad * standard, rows)
+    return (scaled - standard * (slope * inverse / n)) * inverse, weight_grad(scale, grad, rows, standard)
 
 
 def _rms_norm(

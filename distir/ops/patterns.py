@@ -20,6 +20,7 @@ Linear = list[tuple[str, Collection[int]]]
 
 FOLD_LIMIT = 64
 """Constants of up to this many elements are known to rules, and made afresh wherever they are needed."""
+_IN_CACHE = 1 << 15
 
 
 def working_dtype(dtype: str) -> str:
@@ -34,6 +35,12 @@ def real_dtype(dtype: str) -> str:
 def special(name: str) -> Callable[..., Any]:
     """A function of `scipy.special`, which is imported at its first call."""
     return lambda *operands: getattr(import_module("scipy.special"), name)(*operands)
+
+
+def batches(count: int, size: int = 1) -> list[slice]:
+    """`count` items of `size` elements, so few at a time that a kernel's scratch stays in the cache."""
+    step = max(_IN_CACHE // max(size, 1), 1)
+    return [slice(start, start + step) for start in range(0, count, step)]
 
 
 def sigmoid(x: Any) -> Any:

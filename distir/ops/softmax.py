@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from distir.ops.access import ALONG, put, spread, take
-from distir.ops.formulas import Axes, Term, define_formula, together
+from distir.ops.formulas import Axes, Term, define_formula, dot, together
 from distir.ops.patterns import axes_of, axis_of, dims_of, factors_in, gradient_rule, reduced_dims
 from distir.ops.rule import Call, Rule
 
@@ -23,7 +23,9 @@ def _softmax(x: Term, *, axis: int = -1) -> Term:
 
 
 def softmax_grad(out: Term, grad: Term, *, axis: int = -1) -> Term:
-    return out * (grad - (out * grad).sum(axes_of([axis], out.ndim), keepdims=True))
+    centred = grad - dot(out, grad, axes_of([axis], out.ndim))
+    centred *= out
+    return centred
 
 
 def _log_softmax(x: Term, *, axis: int = -1) -> Term:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from distir.layout import Tensor
-from distir.ops.formulas import Axes, Term, Traced, apply, count, together
+from distir.ops.formulas import Axes, Term, Traced, apply, count, dot, together
 from distir.ops.patterns import (
     Array,
     RuleOf,
@@ -25,7 +25,7 @@ def _power_sums(x: Array, *, axes: Axes) -> Array:
     n = math.prod(x.shape[dim] for dim in axes)
     centre = x.sum(axes, keepdims=True) / max(n, 1)
     offsets = x - centre
-    rest, squares = offsets.sum(axes, keepdims=True), np.square(offsets).sum(axes, keepdims=True)
+    rest, squares = offsets.sum(axes, keepdims=True), dot(offsets, offsets, axes)
     wide = centre.astype(np.float64)
     return np.stack([n * wide + rest, squares + wide * (2 * rest + n * wide)])
 
@@ -47,7 +47,7 @@ def standardize(x: Term, axes: Axes, epsilon: float) -> tuple[Term, Term, Term]:
     else:
         mean = x.sum(axes, keepdims=True) / n
         centred = x - mean
-        variance = np.square(centred).sum(axes, keepdims=True) / n
+        variance = dot(centred, centred, axes) / n
     centred *= inverse_deviation(variance, epsilon)
     return centred, mean, variance
 
@@ -59,13 +59,19 @@ def inverse_deviation(variance: Term, epsilon: float) -> Term:
 def standardize_grad(standard: Term, grad: Term, axes: Axes) -> tuple[Term, Term, Term]:
     """The gradient but for the factor 1 / deviation, and the sums of `grad * standard` and of `grad`."""
     n = count(standard, axes)
-    slope, shift = together((grad * standard).sum(axes, keepdims=True), grad.sum(axes, keepdims=True))
-    return grad - shift / n - standard * (slope / n), slope, shift
+    slope, shift = together(dot(grad, standard, axes), grad.sum(axes, keepdims=True))
+    through = grad - shift / n
+    through -= standard * (slope / n)
+    return through, slope, shift
 
 
 def affine(x: Term, scale: Term, bias: Term = None) -> Term:
-    x = x if scale is None else x * scale
-    return x if bias is None else x + bias
+    if scale is None:
+        return x if bias is None else x + bias
+    x = x * scale
+    if bias is not None:
+        x += bias
+    return x
 
 
 def statistics_rule(x: Tensor, operands: list[Entry], results: list[Entry], reduced: Dims) -> Rule:
@@ -75,10 +81,11 @@ def statistics_rule(x: Tensor, operands: list[Entry], results: list[Entry], redu
     return Rule(operands, results, reductions=dict.fromkeys(factors), expanded=factors, dtypes=dtypes)
 
 
-def weight_grad(weight: Term, terms: Term, rows: Axes) -> Term:
+def weight_grad(weight: Term, grad: Term, rows: Axes, scaled: Term = None) -> Term:
+    """The gradient of a bias, or of a scale if given what that `scaled`."""
     if weight is None:
         return None
-    total = terms.sum(rows)
+    total = grad.sum(rows) if scaled is None else dot(grad, scaled, rows).squeeze(rows)
     return total if total.ndim == weight.ndim else total.reshape(weight.shape)
 
 

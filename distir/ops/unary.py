@@ -11,10 +11,12 @@ from distir.graph.nodes import leaves
 from distir.ops.patterns import (
     Array,
     RuleOf,
+    batches,
     conjugate,
     elementwise,
     real_dtype,
     retyped,
+    sigmoid,
     special,
 )
 from distir.ops.registry import define
@@ -162,7 +164,6 @@ _NDTR_FIT = (
     0.797884493,
 )
 """A minimax fit of artanh(2 Φ(x) - 1) / x as a polynomial in x², good to float32's rounding up to x² = 30."""
-_IN_CACHE = 1 << 15
 
 
 def _ndtr(x: Array) -> Any:
@@ -170,8 +171,8 @@ def _ndtr(x: Array) -> Any:
     if x.dtype != np.float32:
         return _exact_ndtr(x)
     flat, out = x.reshape(-1), np.empty(x.size, np.float32)
-    for start in range(0, x.size, _IN_CACHE):
-        piece, total = flat[start : start + _IN_CACHE], out[start : start + _IN_CACHE]
+    for some in batches(x.size):
+        piece, total = flat[some], out[some]
         square = np.minimum(piece * piece, 30)
         total[...] = _NDTR_FIT[0]
         for coefficient in _NDTR_FIT[1:]:
@@ -201,17 +202,13 @@ def _gelu_slope(x: Array, *, approximate: bool = False) -> Any:
     return 0.5 * (1 + tanh + x * (1 - tanh * tanh) * _GELU_SCALE * (1 + 3 * _GELU_CUBIC * x * x))
 
 
-def _sigmoid(x: Array) -> Any:
-    return 1 / (1 + np.exp(-x))
-
-
 def _silu(x: Array) -> Any:
     return x / (1 + np.exp(-x))
 
 
 def _silu_slope(x: Array, *_: Array) -> Any:
-    sigmoid = _sigmoid(x)
-    return sigmoid * (1 + x * (1 - sigmoid))
+    gate = sigmoid(x)
+    return gate * (1 + x * (1 - gate))
 
 
 def _softplus(x: Array, *, beta: float = 1.0, threshold: float = 20.0) -> Any:
@@ -219,7 +216,7 @@ def _softplus(x: Array, *, beta: float = 1.0, threshold: float = 20.0) -> Any:
 
 
 def _softplus_slope(x: Array, *, beta: float = 1.0, threshold: float = 20.0) -> Any:
-    return np.where(beta * x > threshold, 1, _sigmoid(beta * x))
+    return np.where(beta * x > threshold, 1, sigmoid(beta * x))
 
 
 def _mish(x: Array, **attrs: float) -> Any:
@@ -279,7 +276,7 @@ _activation(
     lambda x, *, negative_slope: leaky(x, negative_slope),
     lambda x, *, negative_slope: _either(x >= 0, 1, negative_slope, x),
 )
-_activation("logsigmoid", lambda x: -np.logaddexp(0, -x), lambda x: _sigmoid(-x))
+_activation("logsigmoid", lambda x: -np.logaddexp(0, -x), lambda x: sigmoid(-x))
 _activation("mish", _mish, _mish_slope, extra_attrs=("lambda",))
 _activation("relu", lambda x: np.fmax(x, 0), lambda y: y > 0, "y")  # Paddle's takes NaN to 0
 _activation("relu6", lambda x: np.clip(x, 0, 6), lambda y: (y > 0) & (y < 6), "y")
@@ -289,7 +286,7 @@ _activation(
     lambda y, *, scale, alpha: np.where(y > 0, scale, y + scale * alpha),
     "y",
 )
-_activation("sigmoid", _sigmoid, lambda y: y * (1 - y), "y")
+_activation("sigmoid", sigmoid, lambda y: y * (1 - y), "y")
 _activation("silu", _silu, _silu_slope, "xy")
 _activation("softplus", _softplus, _softplus_slope)
 _activation(

@@ -24,7 +24,9 @@ class Window(NamedTuple):
     def count(self, n: int, ceil: bool = False) -> int:
         """How many windows fit in `n` elements."""
         room = n + self.before + self.after - self.reach + (self.stride - 1 if ceil else 0)
-        return DYNAMIC if DYNAMIC in (n, self.size) else max(room // self.stride + 1, 0)
+        # Paddle divides towards zero, so a first window counts if it overhangs by less than a stride.
+        steps = room // self.stride if room >= 0 else -(-room // self.stride)
+        return DYNAMIC if DYNAMIC in (n, self.size) else max(steps + 1, 0)
 
     def tiles(self, n: int) -> bool:
         """Whether the windows cover `n` elements once each, so that a rank needs none of its neighbour's."""

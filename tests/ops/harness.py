@@ -2,9 +2,7 @@
 
     EXAMPLES = [example("softmax", floats(2, 5), axis=-1)]
 
-    @each(EXAMPLES)
-    def test_every_split_matches_one_device(case):
-        check(case)
+    test_every_split_matches_one_device = on_each(EXAMPLES, check)
 
 Operands are as `distir.check_op` takes them. Setting DISTIR_ALL_SPLITS checks every split on two mesh axes
 and not just a sample.
@@ -71,6 +69,16 @@ def example(name, /, *operands, expect=None, dynamic=(), **attrs):
 
 def each(examples):
     return pytest.mark.parametrize("case", examples, ids=str)
+
+
+def on_each(examples, checker):
+    """A test that hands every example to `checker`."""
+
+    @each(examples)
+    def test(case):
+        checker(case)
+
+    return test
 
 
 def run(name, /, *operands, **attrs):

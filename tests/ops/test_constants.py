@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from ops.harness import check, each, example, floats, integers
+from ops.harness import check, example, floats, integers, on_each
 
 from distir.errors import CompileError
 from distir.graph.builder import NodeBuilder
@@ -43,9 +43,7 @@ EXAMPLES = [
 ]
 
 
-@each(EXAMPLES)
-def test_every_split_matches_one_device(case):
-    check(case)
+test_every_split_matches_one_device = on_each(EXAMPLES, check)
 
 
 @pytest.mark.parametrize(

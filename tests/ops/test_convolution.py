@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ops.harness import check, check_gradient, each, example, floats, gradient
+from ops.harness import check, check_gradient, example, floats, gradient, on_each
 from scipy.signal import correlate
 
 
@@ -37,6 +37,15 @@ CONVOLUTIONS = [
     convolution(
         "conv2d", (2, 7, 5, 2), (4, 2, 3, 2), strides=(2, 2), padding_algorithm="SAME", data_format="NHWC"
     ),
+    convolution(  # a window that overhangs by less than a stride still counts
+        "conv2d",
+        (2, 1, 2, 1),
+        (1, 1, 3, 1),
+        strides=(2, 1),
+        expect=lambda x, w: (x * w[:, :, :2]).sum(2, keepdims=True),
+    ),
+    convolution("conv2d", (2, 3, 4, 4), (3, 1, 2, 2), groups=3, dynamic=(3,)),
+    convolution("conv2d", (2, 2, 70, 70), (2, 2, 3, 3), expect=correlated),  # a sample at a time
     convolution("conv2d", (1, 2, 8, 2), (3, 2, 2, 1), strides=(2, 1), dynamic=(1,)),
     convolution("depthwise_conv2d", (2, 2, 4, 5), (2, 1, 3, 3), groups=2, paddings=(1, 1)),
     convolution(
@@ -137,14 +146,8 @@ GRADIENTS = [
 ]
 
 
-@each(EXAMPLES)
-def test_every_split_matches_one_device(case):
-    check(case)
-
-
-@each(GRADIENTS)
-def test_gradient(case):
-    check_gradient(case)
+test_every_split_matches_one_device = on_each(EXAMPLES, check)
+test_gradient = on_each(GRADIENTS, check_gradient)
 
 
 def pairs(low, high):

@@ -3,7 +3,7 @@ import operator
 
 import numpy as np
 import pytest
-from ops.harness import bools, check, check_gradient, each, example, floats, gradient, integers, run
+from ops.harness import bools, check, check_gradient, example, floats, gradient, integers, on_each, run
 
 X, Y, POSITIVE = floats(5, 1), floats(2, low=0.3, high=1.5) * np.float32([1, -1]), floats(5, 1, low=0.5)
 WHOLE, DIVISORS, MASK = integers(5, 1), np.array([4, -3]), bools(5, 2)
@@ -84,14 +84,8 @@ GRADIENTS = [
 ]
 
 
-@each(EXAMPLES)
-def test_every_split_matches_one_device(case):
-    check(case)
-
-
-@each(GRADIENTS)
-def test_gradients(case):
-    check_gradient(case)
+test_every_split_matches_one_device = on_each(EXAMPLES, check)
+test_gradients = on_each(GRADIENTS, check_gradient)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from functools import partial
 
 import numpy as np
-from ops.harness import check, check_gradient, each, example, floats, gradient, integers
+from ops.harness import check, check_gradient, example, floats, gradient, integers, on_each
 from scipy.special import expit, softmax
 
 
@@ -163,11 +163,5 @@ GRADIENTS = [
 ]
 
 
-@each(EXAMPLES)
-def test_every_split_matches_one_device(case):
-    check(case)
-
-
-@each(GRADIENTS)
-def test_gradient(case):
-    check_gradient(case)
+test_every_split_matches_one_device = on_each(EXAMPLES, check)
+test_gradient = on_each(GRADIENTS, check_gradient)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from ops.harness import bools, check, check_gradient, each, example, floats, gradient, integers
+from ops.harness import bools, check, check_gradient, each, example, floats, gradient, integers, on_each
 
 import distir
 from distir.ops.registry import lookup
@@ -128,14 +128,8 @@ WITHOUT_RULES = [
 ]
 
 
-@each(EXAMPLES)
-def test_every_split_matches_one_device(case):
-    check(case)
-
-
-@each(GRADIENTS)
-def test_gradient(case):
-    check_gradient(case)
+test_every_split_matches_one_device = on_each(EXAMPLES, check)
+test_gradient = on_each(GRADIENTS, check_gradient)
 
 
 @each(WITHOUT_RULES)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from ops.harness import check, check_gradient, each, example, floats, gradient, integers, run
+from ops.harness import check, check_gradient, each, example, floats, gradient, integers, on_each, run
 
 from distir.layout import Tensor
 from distir.ops.analysis import rule_of
@@ -55,14 +55,8 @@ EXAMPLES = [
 ]
 
 
-@each(EXAMPLES)
-def test_every_split_matches_one_device(case):
-    check(case)
-
-
-@each(GRADIENTS)
-def test_gradients(case):
-    check_gradient(case)
+test_every_split_matches_one_device = on_each(EXAMPLES, check)
+test_gradients = on_each(GRADIENTS, check_gradient)
 
 
 def einsum_gradient(forward):

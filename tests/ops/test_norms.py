@@ -1,7 +1,7 @@
 """The norms."""
 
 import numpy as np
-from ops.harness import check, check_gradient, each, example, floats, gradient
+from ops.harness import check, check_gradient, example, floats, gradient, on_each
 
 
 def standard(x, axes):
@@ -96,11 +96,5 @@ GRADIENTS = [
 ]
 
 
-@each(EXAMPLES)
-def test_every_split_matches_one_device(case):
-    check(case)
-
-
-@each(GRADIENTS)
-def test_gradient(case):
-    check_gradient(case)
+test_every_split_matches_one_device = on_each(EXAMPLES, check)
+test_gradient = on_each(GRADIENTS, check_gradient)

@@ -1,7 +1,7 @@
 """Optimizer steps."""
 
 import numpy as np
-from ops.harness import check, each, example, floats
+from ops.harness import check, example, floats, on_each
 
 RATE = np.float32([0.1])
 SHAPE = (2, 5)
@@ -35,6 +35,7 @@ def adam_step(param, grad, rate, first, second, *_):
     return moved, first, second, None, [0.729], [0.970299]
 
 
+MOMENTUM = floats(*SHAPE), floats(*SHAPE), floats(*SHAPE), RATE, None
 EXAMPLES = [
     example("sgd_", floats(*SHAPE), RATE, floats(*SHAPE), None, expect=lambda p, r, g, _: p - r * g),
     example(
@@ -48,21 +49,13 @@ EXAMPLES = [
     ),
     example(
         "momentum_",
-        floats(*SHAPE),
-        floats(*SHAPE),
-        floats(*SHAPE),
-        RATE,
-        None,
+        *MOMENTUM,
         mu=0.9,
         expect=lambda p, g, v, r, _: (p - r * (0.9 * v + g), 0.9 * v + g),
     ),
     example(
         "momentum_",
-        floats(*SHAPE),
-        floats(*SHAPE),
-        floats(*SHAPE),
-        RATE,
-        None,
+        *MOMENTUM,
         mu=0.9,
         use_nesterov=True,
         regularization_method="l2_decay",
@@ -78,6 +71,4 @@ EXAMPLES = [
 ]
 
 
-@each(EXAMPLES)
-def test_every_split_matches_one_device(case):
-    check(case)
+test_every_split_matches_one_device = on_each(EXAMPLES, check)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from ops.harness import bools, check, check_gradient, each, example, floats, gradient, integers, run
+from ops.harness import bools, check, check_gradient, example, floats, gradient, integers, on_each, run
 from scipy.special import logsumexp
 
 X, CUBE = floats(5, 2), floats(2, 3, 5)
@@ -64,14 +64,8 @@ EXAMPLES = [
 ]
 
 
-@each(EXAMPLES)
-def test_every_split_matches_one_device(case):
-    check(case)
-
-
-@each(GRADIENTS)
-def test_gradients(case):
-    check_gradient(case)
+test_every_split_matches_one_device = on_each(EXAMPLES, check)
+test_gradients = on_each(GRADIENTS, check_gradient)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ops.harness import check, check_gradient, each, example, floats, gradient, integers
+from ops.harness import check, check_gradient, example, floats, gradient, integers, on_each
 
 import distir
 from distir.layout import Tensor
@@ -40,14 +40,8 @@ EXAMPLES = [
 ]
 
 
-@each(EXAMPLES)
-def test_every_split_matches_one_device(case):
-    check(case)
-
-
-@each(GRADIENTS)
-def test_gradients(case):
-    check_gradient(case)
+test_every_split_matches_one_device = on_each(EXAMPLES, check)
+test_gradients = on_each(GRADIENTS, check_gradient)
 
 
 @pytest.mark.parametrize(

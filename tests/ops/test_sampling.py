@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from ops.harness import check, check_gradient, each, example, floats, gradient, run
+from ops.harness import check, check_gradient, example, floats, gradient, on_each, run
 from scipy import stats
 
 from distir.ops.registry import lookup
@@ -48,14 +48,8 @@ GRADIENTS = [
 ]
 
 
-@each(EXAMPLES)
-def test_every_split_matches_one_device(case):
-    check(case)
-
-
-@each(GRADIENTS)
-def test_gradient(case):
-    check_gradient(case)
+test_every_split_matches_one_device = on_each(EXAMPLES, check)
+test_gradient = on_each(GRADIENTS, check_gradient)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -1,5 +1,5 @@
 import numpy as np
-from ops.harness import check, check_gradient, each, example, floats, gradient
+from ops.harness import check, check_gradient, example, floats, gradient, on_each
 
 X = np.float32([[1, 2, 3], [-1, 0, 2]])
 PLAIN = {"flatten": False, "exclusive": False, "reverse": False}
@@ -29,11 +29,5 @@ EXAMPLES = [
 ]
 
 
-@each(EXAMPLES)
-def test_every_split_matches_one_device(case):
-    check(case)
-
-
-@each(GRADIENTS)
-def test_gradients(case):
-    check_gradient(case)
+test_every_split_matches_one_device = on_each(EXAMPLES, check)
+test_gradients = on_each(GRADIENTS, check_gradient)

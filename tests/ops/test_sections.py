@@ -1,5 +1,5 @@
 import numpy as np
-from ops.harness import check, check_gradient, each, example, floats, gradient, run
+from ops.harness import check, check_gradient, example, floats, gradient, on_each, run
 
 X, Y, WIDE, END = floats(5, 2), floats(5, 2), floats(5, 6), 2**31 - 1
 ROW = np.float32([[1, 2, 3], [4, 5, 6]]).reshape(2, 1, 1, 1, 3)
@@ -53,14 +53,8 @@ EXAMPLES = [
 ]
 
 
-@each(EXAMPLES)
-def test_every_split_matches_one_device(case):
-    check(case)
-
-
-@each(GRADIENTS)
-def test_gradients(case):
-    check_gradient(case)
+test_every_split_matches_one_device = on_each(EXAMPLES, check)
+test_gradients = on_each(GRADIENTS, check_gradient)
 
 
 def test_sections_may_be_uneven_or_empty():

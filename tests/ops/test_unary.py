@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from ops.harness import bools, check, check_gradient, each, example, floats, gradient, integers, run
+from ops.harness import bools, check, check_gradient, example, floats, gradient, integers, on_each, run
 
 X, UNIT, LARGE = floats(5, low=-4, high=7), floats(5, low=0.05, high=0.95), floats(5, low=1.1, high=3)
 
@@ -107,14 +107,8 @@ EXAMPLES = [
 ]
 
 
-@each(EXAMPLES)
-def test_every_split_matches_one_device(case):
-    check(case)
-
-
-@each(GRADIENTS)
-def test_gradients(case):
-    check_gradient(case)
+test_every_split_matches_one_device = on_each(EXAMPLES, check)
+test_gradients = on_each(GRADIENTS, check_gradient)
 
 
 @pytest.mark.parametrize("name", ["floor", "ceil", "trunc", "round", "abs"])
