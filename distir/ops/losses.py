@@ -134,9 +134,11 @@ define("huber_loss_grad", _huber_loss_grad, _two_results)
 
 
 def _counted(terms: Term, label: Term, normalize: bool, ignore_index: int) -> Term:
-    kept = np.trunc(label) != ignore_index  # Paddle compares a soft label as an integer
-    terms = np.where(kept, terms, 0)
-    return terms / np.maximum(kept.astype(terms.dtype).sum(_all(label)), 1e-5) if normalize else terms
+    """Paddle drops a term by the integer part of its label, and yet counts by the label itself."""
+    terms = np.where(np.trunc(label) != ignore_index, terms, 0)
+    if not normalize:
+        return terms
+    return terms / np.maximum((label != ignore_index).astype(terms.dtype).sum(_all(label)), 1e-5)
 
 
 def _sigmoid_loss(
