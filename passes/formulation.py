@@ -247,6 +247,12 @@ class Formulation:
         is_loop, is_local = node.name == WHILE, node in self.placing.local_nodes
         operands, results = leaves(node.operands), leaves(node.results)
 
+        for block in () if is_local else node.blocks:
+            for value, result in zip(block.yields[is_loop:] + operands[1:] * is_loop, results * 2):
+                if value.ndim != result.ndim:  # they could not share a layout
+                    cause = f"{node.name} is given {value.tensor} for a result that is {result.tensor}"
+                    raise CompileError(cause, node.location)
+
         def slot(value: Value, result: Value | None) -> int | None:
             if is_local:
                 return None

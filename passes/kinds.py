@@ -49,7 +49,10 @@ class Kind:
         if (key := tuple(used)) not in self._expansions:
             given = {name: value for name, value in self.node.attrs.items() if name in entry.expand_attrs}
             builder, args = NodeBuilder(), [Value(value.tensor) for value in leaves(self.node.operands)]
-            made = entry.expand(builder, *regroup(self.node.operands, args), **given)
+            try:
+                made = entry.expand(builder, *regroup(self.node.operands, args), **given)
+            except (CompileError, TypeError, ValueError) as error:
+                raise call_of(self.node).fault(f"does not fit its operands or attributes: {error}") from error
             slots: list[Slot] = list(made) if isinstance(made, tuple) else [made]
             results: list[Value | None] = []
             for at, slot in enumerate(self.node.results):

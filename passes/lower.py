@@ -179,6 +179,8 @@ class Lowering:
             )
         if action is None:
             return
+        if action.takes and not all(value in self._values for value in operands):
+            raise CompileError("an operand is on another mesh: run dist-propagate first", node.location)
         taken = [self._values[value] for value in operands] if action.takes else []
         given = list(map(self._define, results)) if action.gives else []
         nodes.append(Node(action.name, taken, given, action.attrs, None, None, node.location))

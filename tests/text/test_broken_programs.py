@@ -76,6 +76,22 @@ def test_nothing_to_do_is_not_a_success(tmp_path, monkeypatch, capsys, lines, wo
     assert cause in capsys.readouterr().err
 
 
+def test_branches_of_different_dimensions_are_refused(tmp_path, capsys):
+    path = write(
+        tmp_path,
+        X,
+        '(%1) = "pd_op.data" () {name:"c"} : () -> tensor<1xb>',
+        '(%2) = "pd_op.data" () {name:"s"} : () -> tensor<f32>',
+        f'(%3) = "pd_op.if" (%1) {{}} -> {T} {{',
+        f'() = "cf.yield" (%0) {{}} : ({T}) -> ',
+        "} else {",
+        '() = "cf.yield" (%2) {} : (tensor<f32>) -> ',
+        "}",
+    )
+    assert main(["explain", path, "--mesh", "2"]) == 1
+    assert "m.pir:5:1: pd_op.if is given float32 for a result that is 4x6xfloat32" in capsys.readouterr().err
+
+
 def test_many_dynamic_dimensions_do_not_overflow_the_report(tmp_path, capsys):
     type_ = f"tensor<{'-1x' * 8}f32>"
     path = write(
