@@ -143,17 +143,11 @@ def _safetensors(path: Path) -> dict[str, Stored]:
     return dict(reversed(found.items()))
 
 
-def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, NDArray[Any]]) -> None:
-    """Write a .safetensors file, or else an .npz, whole or not at all."""
-    with staged_arrays(path, arrays):
-        pass
-
-
 @contextmanager
 def staged_arrays(
     path: str | os.PathLike[str], arrays: Mapping[str, NDArray[Any]], note: str = ""
 ) -> Iterator[None]:
-    """Write the file now, but let it appear only if the block succeeds. `note_of` reads the note back."""
+    """Write a .safetensors file, or else an .npz, which appears only if the block succeeds."""
     write = _write_safetensors if Path(path).suffix.lower() == ".safetensors" else _write_npz
     with whole_file(path) as scratch:
         with scratch.open("wb") as file:

@@ -66,9 +66,5 @@ def _meet(members: list[Meeting]) -> list[None]:
 
 
 def verify_meetings(ranks: Mapping[int, Sequence[Meeting]]) -> None:
+    """Raise a `RunError` unless the ranks' collectives match, even when every send blocks."""
     run_together({rank: (meeting for meeting in own) for rank, own in ranks.items()}, _meet, _describe)
-
-
-def verify_ranks(graphs: Mapping[int, Block]) -> None:
-    """Raise a `RunError` unless the programs' collectives match, even when every send blocks."""
-    verify_meetings({rank: list(meetings(block, rank)) for rank, block in graphs.items()})

@@ -7,7 +7,7 @@ from runtime.programs import numbers
 
 import distir
 from distir.errors import FormatError
-from distir.formats.arrays import read_arrays, write_arrays
+from distir.formats.arrays import read_arrays, staged_arrays
 
 ARRAYS = {
     "file": numbers(3, 2),
@@ -16,6 +16,11 @@ ARRAYS = {
     "flags": np.array([True, False, True]),
     "large": np.asfortranarray(numbers(600, 500)),
 }
+
+
+def write_arrays(path, arrays):
+    with staged_arrays(path, arrays):
+        pass
 
 
 def save_folder(path, arrays):

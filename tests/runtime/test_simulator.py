@@ -14,7 +14,7 @@ from distir.runtime.elements import differing, dtype_named
 from distir.runtime.packing import Packing
 from distir.runtime.pieces import assemble, piece_of
 from distir.runtime.simulator import Traffic, simulate
-from distir.runtime.verify import verify_ranks
+from distir.runtime.verify import meetings, verify_meetings
 
 SUM = comm("all_reduce", group=(0, 1), reduce="sum")
 
@@ -25,6 +25,10 @@ def send(peer):
 
 def recv(peer):
     return comm("recv", takes=False, peer=peer)
+
+
+def verify_ranks(graphs):
+    verify_meetings({rank: list(meetings(block, rank)) for rank, block in graphs.items()})
 
 
 def verify(ranks):
