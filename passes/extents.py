@@ -103,8 +103,8 @@ class _Shapes:
         return tuple(self._token(self._extents.size((x, dim))) if n == DYNAMIC else n for dim, n in sizes)
 
     def _held(self, value: Value) -> Tensor:
-        """`value` as a constant. An unknown scalar is a size of its own."""
-        unknown = (self._token(frozenset([(value, -1)])),) if value.shape in ((), (1,)) else None
+        """`value` as a constant. An unknown scalar is -1, which it may well turn out to be."""
+        unknown = (DYNAMIC,) if value.shape in ((), (1,)) else None
         return value.tensor._replace(value=value.tensor.value or self._elements.get(value, unknown))
 
     def _trace(self, node: Node) -> tuple[int, ...] | None:
