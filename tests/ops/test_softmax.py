@@ -76,12 +76,12 @@ KLDIV = [
 SIGMOID = [
     example(
         "sigmoid_cross_entropy_with_logits",
-        np.float32([0, 0]),
+        np.float32([0.3, 0.3]),
         np.float32([0.5, 1.5]),
         None,
         ignore_index=0,
         normalize=True,
-        expect=[0, np.log(2) / 2],
+        expect=[0, (np.log1p(np.exp(-0.3)) - 0.15) / 2],
     ),
     example("sigmoid_cross_entropy_with_logits", floats(4, 5), chances(4, 5), None),
     example("sigmoid_cross_entropy_with_logits", floats(4, 5), chances(4, 5), floats(4, 5, low=0)),
