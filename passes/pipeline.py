@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from os import PathLike
 from typing import TYPE_CHECKING
 
 from xdsl.dialects.builtin import ModuleOp
@@ -41,20 +42,23 @@ def partition(
     memory: int | float | str | None = None,
     strict: bool = False,
     keep: bool = False,
-    cluster: "Cluster | None" = None,
+    cluster: "Cluster | str | PathLike[str] | None" = None,
 ) -> Plan:
     """Plan a module for all its ranks.
 
     `auto` chooses the layouts of unannotated inputs too. `memory` bounds every rank's peak, in bytes or as
     `"300MB"`. `strict` refuses communication that is not written as a reshard, and ops without a rule.
-    `keep` takes every distributed type as given. `cluster` prices the plan on real links and devices.
+    `keep` takes every distributed type as given. `cluster`, or its file, gives real links and devices.
     """
     if not isinstance(cost, CostModel | None):
         raise CompileError(f"expected a CostModel, not a {type(cost).__name__}")
     limit = None if memory is None else parse_bytes(memory)
     if cluster is not None:
+        from distir.formats.cluster import load_cluster
+
         from .devices import partition_on
 
+        cluster = load_cluster(cluster) if isinstance(cluster, str | PathLike) else cluster
         return partition_on(module, cluster, cost, auto=auto, memory=limit, strict=strict, keep=keep)
     cost, program = cost or CostModel(), annotate_graph(read(module), None, {})
     if not program.nodes:
