@@ -30,21 +30,22 @@ BIN, RUNS = Path(sys.executable).parent, 3
 GRID = distir.Mesh.from_shape([4, 8])
 
 
-def command(*words):
-    """The seconds and the peak megabytes of a command."""
+def once(words):
+    start = time.perf_counter()
+    process = subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, words
+    return time.perf_counter() - start, usage.ru_maxrss / 1024
 
-    def once():
-        start = time.perf_counter()
-        process = subprocess.Popen([BIN / words[0], *map(str, words[1:])], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0, words
-        return time.perf_counter() - start, usage.ru_maxrss / 1024
 
-    return min(once() for _ in range(RUNS))
+def afresh(work, argument):
+    """Each run in a small new process: caches are cold, and a command inherits no large peak of memory."""
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        return list(pool.map(work, [argument] * RUNS))
 
 
 def show(label, *words):
-    seconds, megabytes = command(*words)
+    seconds, megabytes = min(afresh(once, [BIN / words[0], *map(str, words[1:])]))
     print(f"  {label:58} {seconds:6.2f} s {megabytes:6.0f} MB", flush=True)
     return seconds
 
@@ -85,8 +86,7 @@ def stages(path):
 
 
 def in_memory(path):
-    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
-        runs = list(pool.map(stages, [path] * RUNS))
+    runs = afresh(stages, path)
     seconds = {name: min(run[name] for run in runs) for name in runs[0]}
     passes = sum(spent for name, spent in seconds.items() if name not in ("parse", "print"))
     print("   ", ", ".join(f"{name} {spent:.3f}" for name, spent in seconds.items()))

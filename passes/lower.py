@@ -67,6 +67,7 @@ class Lowering:
         self._steps: dict[tuple[Any, ...], tuple[LocalStep | None, StepAttrs]] = {}
         self._superseded: set[Value] = set()
         self._extents = Extents()
+        self._any_dynamic = False
         self.program = self._block(boxed)
         self.program.function = boxed.function
         self.program.nodes = pruned(self.program.nodes, (), self._is_superseded)
@@ -82,6 +83,7 @@ class Lowering:
         if tensor is None:
             shape = value.layout.local_shape(value.shape, self.rank) if value.layout else value.shape
             tensor = self._tensors[key] = value.tensor._replace(shape=shape)
+            self._any_dynamic = self._any_dynamic or DYNAMIC in shape
         local = self._values[value] = Value(tensor, None, value.opaque, value)
         return local
 
@@ -93,7 +95,8 @@ class Lowering:
         nodes: list[Node] = []
         guarded: set[frozenset[Size]] = set()
         for node in block.nodes:
-            self._guard(node, guarded, nodes)
+            if self._any_dynamic:
+                self._guard(node, guarded, nodes)
             if node.name == STEP:
                 self._step(node, nodes)
             elif node.name in (RESHARD, SHARD_TENSOR):

@@ -22,7 +22,9 @@ def run(args: argparse.Namespace) -> None:
 
     with progress() as shown:
         plan = model.plan_model(args, shown)
-        report: dict[str, Any] = plan.report.as_dict()
+        # The report needs every kind of rank lowered, which one who asks for a single rank has not asked for.
+        wants_report = args.json or args.rank is None
+        report: dict[str, Any] = plan.report.as_dict() if wants_report else {}
         extra = {}
         if topology := plan.cost.topology:
             from distir.formats.cluster import mapper_bytes
@@ -41,6 +43,7 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(report, indent=1))
         return
     print(f"wrote {len(ranks or plan.ranks)} of {len(plan.ranks)} ranks to {args.output}")
-    print(plan.report)
+    if wants_report:
+        print(plan.report)
     if args.auto:
         print("chosen layouts:", *model.shard_options(plan), sep="\n  ")
