@@ -115,7 +115,7 @@ def milliseconds(function, *arguments):
 
 
 def time_planning(rng):
-    print("milliseconds for one new plan (median), and for the prices of n x n pairs (best of 5):")
+    print("milliseconds for one new plan (median), and for the prices of n x n new pairs:")
     for mesh_shape, shape, n in [
         ((2, 4), (8, 1024, 1024), 30),
         ((2, 4), (7, 1024, 1024), 30),
@@ -131,7 +131,7 @@ def time_planning(rng):
             for share in (0.5, 0.2)
         )
         one = statistics.median(milliseconds(plan_reshard, tensor, *pair) for pair in zip(sources, targets))
-        matrix = min(milliseconds(reshard_seconds, tensor, sources, targets) for _ in range(5))
+        matrix = milliseconds(reshard_seconds, tensor, sources, targets)
         print(f"  mesh {mesh_shape!s:16} {tensor!s:24} plan {one:5.2f}   {n:3} x {n:<3} {matrix:6.2f}")
 
 

@@ -91,12 +91,12 @@ class Emitter:
             return self.need(source, layout, user)
         return self._reshard(source, layout, user)
 
-    def alias(self, result: Value, source: Value, layout: Layout, user: Node) -> None:
-        """`result` is `source` in `layout`. It can be had from any version of `source` too."""
+    def alias(self, result: Value, source: Value, layout: Layout, user: Node, only: bool) -> None:
+        """`result` is `source` in `layout`. Unless `only`, it can be had from any version of `source` too."""
         value, depth = self.need(source, layout, user), len(self.scopes) - 1
         known = self.versions[source]
         first = next((version for version in known if version.value is value), Version(value, depth))
-        self.versions[result] = [first, *(version for version in known if version is not first)]
+        self.versions[result] = [first, *(version for version in known if version is not first and not only)]
 
     def pin(self, source: Value, layout: Layout, user: Node) -> None:
         """Have `source` in `layout`, even if nothing uses that."""

@@ -107,6 +107,12 @@ class Formulation:
             value for node in self.program.walk() if not ignores_by_products(node) for value in uses(node)
         }
 
+    @cached_property
+    def _viewed(self) -> set[Value]:
+        return {
+            value for node in self.program.walk() if node.name == TO_LOCAL for value in leaves(node.operands)
+        }
+
     def _annotations(self) -> dict[Value, Layout]:
         bound: dict[Value, Layout] = {}
         for node in self.program.walk():
@@ -193,10 +199,16 @@ class Formulation:
         if not results:  # Paddle reshards omitted values too
             return lambda _: None
         (source,), (result,), layout = operands, results, _declared(node, results[0])
+        # Ranks that will see the terms of a new sum must get the first rank's value and zeros, and no others.
+        shows_terms = (
+            layout.pending and result in self._viewed and not (source.layout and source.layout.pending)
+        )
+        if shows_terms:
+            layout = Layout(layout.mesh, layout.dims)
         self._add(self._fixed(layout), operands, results, written=node.name == RESHARD)
 
         def emit(w: _Writing) -> None:
-            w.emitter.alias(result, source, layout, node)
+            w.emitter.alias(result, source, layout, node, only=bool(shows_terms))
             if result not in self._used:
                 w.emitter.pin(source, layout, node)
 
@@ -237,8 +249,7 @@ class Formulation:
             for value, layout in kept:
                 if value in w.emitter.versions:
                     w.emitter.pin(value, layout, node)
-                    w.emitter.alias(value, value, layout, node)
-                    del w.emitter.versions[value][1:]
+                    w.emitter.alias(value, value, layout, node, only=True)
 
         return emit
 

@@ -178,3 +178,25 @@ def test_a_by_product_that_is_read_is_never_made_up():
     module = distir.annotate(distir.parse(text), MESH, {"x": "S[2]"})
     with pytest.raises(distir.DistirError, match="distir does not compute it"):
         distir.run(distir.partition(module), random_inputs(module))
+
+
+def test_ranks_that_view_a_new_sum_see_the_value_on_the_first_and_zeros_elsewhere():
+    text = """{
+    (%0) = "pd_op.data" () {name:"x"} : () -> pd_dist.tensor<4xf32, MESH[0]>
+    (%1) = "dist_op.reshard" (%0) {} : (pd_dist.tensor<4xf32, MESH[0]>) -> pd_dist.tensor<4xf32, MESH[-1], partial(0,SUM)>
+    (%2) = "dist_op.dtensor_to_local" (%1) {} : (pd_dist.tensor<4xf32, MESH[-1], partial(0,SUM)>) -> tensor<4xf32>
+    (%3) = "dist_op.dtensor_from_local" (%2) {} : (tensor<4xf32>) -> pd_dist.tensor<8xf32, MESH[0]>
+    (%4) = "pd_op.fetch" (%3) {name:"y"} : (pd_dist.tensor<8xf32, MESH[0]>) -> tensor<8xf32>
+}"""  # noqa: E501
+    module = distir.parse(text.replace("MESH", "mesh_shape:[2],process_ids:[0,1],dims_mappings:"))
+    for program in (module, distir.partition(module)):
+        assert distir.run(program, {"x": np.array([1, -2, 3, -4], "float32")})["y"].tolist() == [
+            1,
+            -2,
+            3,
+            -4,
+            0,
+            0,
+            0,
+            0,
+        ]
