@@ -11,10 +11,9 @@ from xdsl.passes import ModulePass
 
 from distir.errors import LayoutError
 from distir.graph.nodes import (
-    REINTERPRETING,
     RESHARD,
     SHARD_TENSOR,
-    TO_LOCAL,
+    VIEWING,
     Block,
     Node,
     Value,
@@ -66,9 +65,7 @@ def annotate_graph(block: Block, mesh: Mesh | None, placements: Mapping[str, Spe
     chosen = _match(placements, inputs | outputs)
     before: dict[Node, Node] = {}
     after: dict[Node, Node] = {}
-    exact_users = {
-        value for node in block.walk() if node.name in _NEED_EXACT for value in leaves(node.operands)
-    }
+    exact_users = {value for node in block.walk() if node.name in VIEWING for value in leaves(node.operands)}
     for name, node in inputs.items():
         if name in chosen:
             value, layout = port(node), _layout(name, chosen[name], mesh, node)
@@ -87,9 +84,6 @@ def annotate_graph(block: Block, mesh: Mesh | None, placements: Mapping[str, Spe
                 result.layout = layout
     block.nodes = [n for node in block.nodes for n in (before.get(node), node, after.get(node)) if n]
     return block
-
-
-_NEED_EXACT = REINTERPRETING | {TO_LOCAL}
 
 
 def _match(placements: Mapping[str, Spelling], names: Collection[str]) -> dict[str, Spelling]:

@@ -15,6 +15,7 @@ from distir.graph.nodes import (
     RESHARD,
     SHARD_TENSOR,
     TO_LOCAL,
+    VIEWING,
     WHILE,
     Block,
     Node,
@@ -110,7 +111,7 @@ class Formulation:
     @cached_property
     def _viewed(self) -> set[Value]:
         return {
-            value for node in self.program.walk() if node.name == TO_LOCAL for value in leaves(node.operands)
+            value for node in self.program.walk() if node.name in VIEWING for value in leaves(node.operands)
         }
 
     def _annotations(self) -> dict[Value, Layout]:

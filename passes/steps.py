@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 
 from distir.graph.nodes import Word
 from distir.layout import DYNAMIC, Layout, Tensor
+from distir.layout.placement import IDENTITIES
 from distir.planning.exchange import Exchange
 from distir.planning.moves import further_cuts
 from distir.planning.step import GROUP_KINDS, Step
-
-_IDENTITIES = {"sum": 0, "prod": 1}
-"""Other reductions give back a value that every rank holds."""
 
 
 class LocalStep(NamedTuple):
@@ -121,8 +119,8 @@ def _term(source: Layout, target: Layout, tensor: Tensor, rank: int) -> LocalSte
     else:  # the target is a sum over all its ranks
         old, new = {}, dict.fromkeys(source.idle_axes, "sum")
     # The last axis is reduced first, so its identity is the one that must be held.
-    fills = [new[axis] for axis in source.idle_axes if coordinate[axis] and new.get(axis) in _IDENTITIES]
-    attrs: dict[str, Any] = {"keep": not fills, "identity": _IDENTITIES[fills[-1]] if fills else 0}
+    fills = [new[axis] for axis in source.idle_axes if coordinate[axis] and new.get(axis) in IDENTITIES]
+    attrs: dict[str, Any] = {"keep": not fills, "identity": IDENTITIES[fills[-1]] if fills else 0}
     averaged = [source.mesh.parts(axis for axis in old if kinds[axis] == "avg") for kinds in (new, old)]
     if (scale := Fraction(*averaged)) != 1:
         attrs["scale"] = scale.as_integer_ratio()

@@ -18,7 +18,7 @@ def import_paddle() -> Any:
         with warnings.catch_warnings(action="ignore"):
             return import_module("paddle")
     except ImportError as error:
-        raise DistirError(f"this needs Paddle ({error}): pip install 'distir[paddle]'") from None
+        raise DistirError(f"this needs Paddle ({error}): install the extra distir[paddle]") from None
     finally:
         if not chosen:
             del os.environ[_LOG_LEVEL]

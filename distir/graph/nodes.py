@@ -18,6 +18,8 @@ FROM_LOCAL, TO_LOCAL = "dist_op.dtensor_from_local", "dist_op.dtensor_to_local"
 DIST_RESHAPE = "dist_op.dist_reshape"
 REINTERPRETING = frozenset({DIST_RESHAPE, "dist_op.moe_sub_mesh_tensors", "dist_op.moe_global_mesh_tensor"})
 """Ops that give the ranks' pieces a new global meaning, and so depend on their operands' exact layouts."""
+VIEWING = REINTERPRETING | {TO_LOCAL}
+"""Every op that sees its operands' pieces."""
 INPUT_NAMES = {DATA: "name", PARAMETER: "parameter_name", KEYWORD: "name"}
 OUTPUT_NAMES = {FETCH: "name", SHADOW_OUTPUT: "output_name"}
 """For each op that is an input or an output, the attribute that names it."""

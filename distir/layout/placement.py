@@ -6,6 +6,8 @@ from distir.errors import LayoutError
 
 REDUCTIONS = ("sum", "max", "min", "prod", "avg", "any", "all")
 """In the order of Paddle's numbering."""
+IDENTITIES = {"sum": 0, "prod": 1}
+"""Other reductions give back a value that every rank holds."""
 
 
 @dataclass(frozen=True)

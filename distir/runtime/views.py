@@ -3,12 +3,15 @@
 from collections.abc import Callable, Collection, Generator
 from typing import Any
 
+import numpy as np
+
 from distir.errors import RunError
 from distir.graph.nodes import Block, Node, Value, leaves, uses
 from distir.layout import DYNAMIC, Layout
+from distir.layout.placement import IDENTITIES
 from distir.runtime.elements import Array, differing
 from distir.runtime.kernels import CALLS, SEED, Env, Step, check_shape
-from distir.runtime.pieces import assemble, piece_of
+from distir.runtime.pieces import assemble, index_of
 
 TO_LOCAL = "dist_op.dtensor_to_local"
 
@@ -45,11 +48,18 @@ def _same(node: Node, arrays: list[Any]) -> list[Any]:
     return [agreed(array, f"the operand of {node.name}", node) for array in arrays]
 
 
+def _term(whole: Array, layout: Layout, rank: int) -> Array:
+    """A rank's piece as a reshard makes it: the first of a sum or product has it, and the others the identity."""
+    piece, coordinate = whole[index_of(layout.box(whole.shape, rank))], layout.mesh.coordinate(rank)
+    fills = [IDENTITIES[kind] for axis, kind in layout.pending if coordinate[axis] and kind in IDENTITIES]
+    return np.full_like(piece, fills[-1]) if fills else piece
+
+
 def _pieces(node: Node, arrays: list[Any]) -> PerRank:
     pieces = PerRank()
     for value, array in zip(leaves(node.operands), _same(node, arrays)):
         layout = _layout(value)
-        pieces.update((rank, piece_of(array, layout, rank)) for rank in layout.mesh.ids)
+        pieces.update((rank, _term(array, layout, rank)) for rank in layout.mesh.ids)
     return pieces
 
 
