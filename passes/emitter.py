@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from distir.errors import CompileError, DistirError
-from distir.graph.nodes import RESHARD, TO_LOCAL, Block, Node, Value, leaves, pruned, regroup
+from distir.graph.nodes import RESHARD, TO_LOCAL, Block, Node, Value, leaves, pruned
 from distir.layout import Layout, Mesh, Tensor
 from distir.layout.tensor import nominal
 from distir.planning.cost import CostModel
@@ -181,16 +181,7 @@ class Emitter:
 
     def like(self, node: Node, operands: list[Value], results: list[Value], mesh: Mesh) -> Node:
         """Append a copy of `node` on other values."""
-        made = Node(
-            node.name,
-            regroup(node.operands, operands),
-            regroup(node.results, results),
-            node.attrs,
-            mesh,
-            node.origin,
-            node.location,
-        )
-        self.add(made)
+        self.add(made := node.on(operands, results, mesh))
         return made
 
     def place(

@@ -27,7 +27,6 @@ from distir.graph.nodes import (
     Value,
     leaves,
     pruned,
-    regroup,
 )
 from distir.graph.reader import read
 from distir.graph.writer import rewrite
@@ -133,15 +132,7 @@ class Lowering:
             raise CompileError(
                 f"{node.name} has an operand on another mesh: run dist-propagate first", node.location
             ) from None
-        local = Node(
-            node.name,
-            regroup(node.operands, operands),
-            regroup(node.results, results),
-            node.attrs,
-            None,
-            node.origin,
-            node.location,
-        )
+        local = node.on(operands, results, None)
         if node.name == DATA:
             if node.attrs.get("shape") != results[0].shape:
                 local.attrs = {**node.attrs, "shape": results[0].shape}

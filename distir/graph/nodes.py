@@ -106,6 +106,11 @@ class Node:
     location: Location | None = None
     blocks: Sequence["Block"] = ()
 
+    def on(self, operands: list[Value], results: list[Value], mesh: Mesh | None) -> "Node":
+        """This op on other tensors, given as `leaves` gives them."""
+        slots = regroup(self.operands, operands), regroup(self.results, results)
+        return Node(self.name, *slots, self.attrs, mesh, self.origin, self.location)
+
 
 @dataclass(eq=False, slots=True)
 class Block:

@@ -49,10 +49,10 @@ def _same(node: Node, arrays: list[Any]) -> list[Any]:
 
 
 def _term(whole: Array, layout: Layout, rank: int) -> Array:
-    """A rank's piece as a reshard makes it: the first of a sum or product has it, and the others the identity."""
+    """A rank's piece as a reshard makes it: all terms of a sum or product but the first are the identity."""
     piece, coordinate = whole[index_of(layout.box(whole.shape, rank))], layout.mesh.coordinate(rank)
     fills = [IDENTITIES[kind] for axis, kind in layout.pending if coordinate[axis] and kind in IDENTITIES]
-    return np.full_like(piece, fills[-1]) if fills else piece
+    return np.full_like(piece, fills[-1]) if fills else np.asarray(piece)
 
 
 def _pieces(node: Node, arrays: list[Any]) -> PerRank:

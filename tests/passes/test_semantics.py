@@ -1,4 +1,4 @@
-"""Training steps, in-place ops, and what is kept as it is."""
+"""What the passes must keep true: in training steps, of in-place ops, in control flow, of odd programs."""
 
 import numpy as np
 import pytest
@@ -200,3 +200,37 @@ def test_ranks_that_view_a_new_sum_see_the_value_on_the_first_and_zeros_elsewher
             0,
             0,
         ]
+
+
+def test_a_pending_condition_is_reduced_before_a_branch_around_a_pylayer():
+    text = """{
+    (%0) = "pd_op.data" () {name:"x"} : () -> tensor<5xf32>
+    (%1) = "pd_op.data" () {name:"total"} : () -> tensor<f32>
+    (%2) = "pd_op.full" () {dtype:float32,shape:[],value:3} : () -> tensor<f32>
+    (%3) = "pd_op.equal" (%1, %2) {} : (tensor<f32>, tensor<f32>) -> tensor<b>
+    (%4) = "pd_op.if" (%3) {} -> tensor<5xf32> {
+        (%5) = "pd_op.pylayer" (%0) {} -> tensor<5xf32> {
+            (%6) = "pd_op.square" (%0) {} : (tensor<5xf32>) -> tensor<5xf32>
+            () = "cf.yield" (%6) {} : (tensor<5xf32>) ->
+        }
+        () = "cf.yield" (%5) {} : (tensor<5xf32>) ->
+    } else {
+        () = "cf.yield" (%0) {} : (tensor<5xf32>) ->
+    }
+    (%7) = "pd_op.fetch" (%4) {name:"y"} : (tensor<5xf32>) -> tensor<5xf32>
+}"""
+    plan = distir.partition(distir.annotate(distir.parse(text), MESH, {"x": "S[0]", "total": "P"}))
+    x = np.array([1, -2, 3, -4, 5], "float32")
+    for total, want in ((3, x * x), (6, x)):
+        assert distir.run(plan, {"x": x, "total": np.float32(total)})["y"].tolist() == want.tolist()
+
+
+def test_ops_that_differ_only_in_a_constant_get_layouts_of_their_own():
+    b = distir.Builder()
+    x = b.input("x", [4, 4])
+    for dim in (0, 1):
+        b.output(f"over{dim}", b.op("sum", x, [dim], keepdim=False))
+    module = distir.annotate(b.module(), MESH, {"x": "S[0]", "over0": "P", "over1": "S[0]"})
+    plan = distir.partition(module)
+    assert collectives(plan) == []
+    assert_matches_one_device(module, plan)
