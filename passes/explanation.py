@@ -19,7 +19,7 @@ from .explanation_folding import glob, runs, stem
 from .lower import meshes_of
 from .placing import is_constant
 from .plan import Plan
-from .report import Load, traffic_of
+from .report import Load, busiest_rank, traffic_of
 
 
 class Sites(NamedTuple):
@@ -144,7 +144,7 @@ class Explanation:
         self.plan = plan
         with paused_gc():
             self._causes = Causes(plan)
-        self.busiest_rank = max(plan.ranks, key=lambda rank: (plan.loads[rank].seconds, plan.loads[rank]))
+        self.busiest_rank = busiest_rank(plan.loads)
         self.meshes: list[Mesh] = sorted(meshes_of(plan.propagated), key=lambda mesh: mesh.ids)
 
     @cached_property

@@ -31,6 +31,7 @@ from distir.graph.nodes import (
 from distir.graph.reader import read
 from distir.graph.writer import rewrite
 from distir.layout import DYNAMIC, Layout, Mesh, Tensor
+from distir.layout.tensor import shapes_agree
 from distir.ops.analysis import call_of, infer, rule_of
 from distir.ops.registry import lookup
 from distir.planning.step import Step
@@ -191,7 +192,7 @@ class Lowering:
             raise CompileError(f"{node.name} does not give rank {self.rank} one piece for one", node.location)
         (piece,), (result,) = pieces, results
         wanted = self._define(result)
-        if result.layout is None or (piece.ndim == wanted.ndim and _agree(piece.shape, wanted.shape)):
+        if result.layout is None or shapes_agree(piece.shape, wanted.shape):
             self._values[result] = piece
         elif node.name == DIST_RESHAPE and (
             DYNAMIC in piece.shape or piece.tensor.size == wanted.tensor.size
@@ -219,10 +220,6 @@ def _is_split(value: Value) -> bool:
     return value.layout is not None and any(value.layout.dims)
 
 
-def _agree(first: Sequence[int], second: Sequence[int]) -> bool:
-    return all(a == b or DYNAMIC in (a, b) for a, b in zip(first, second))
-
-
 def _follow_short_shards(node: Node) -> None:
     """An op on a rank's own tensors is typed for the largest shard; a short one needs its true types."""
     call = call_of(node)
@@ -232,8 +229,8 @@ def _follow_short_shards(node: Node) -> None:
                 value.tensor = Tensor(tensor.shape, value.dtype)
 
 
-def ranks_of(boxed: Block) -> tuple[int, ...]:
-    return tuple(sorted({rank for mesh in meshes_of(boxed) for rank in mesh.ids}))
+def ranks_of(meshes: Sequence[Mesh]) -> tuple[int, ...]:
+    return tuple(sorted({rank for mesh in meshes for rank in mesh.ids}))
 
 
 def meshes_of(boxed: Block) -> list[Mesh]:
@@ -273,6 +270,6 @@ class LowerPass(ModulePass):
         boxed = read(op)
         program = Lowering(boxed, self.rank).program
         _require_rules_kept(boxed)
-        if self.rank not in ranks_of(boxed):
+        if self.rank not in ranks_of(meshes_of(boxed)):
             raise CompileError(f"rank {self.rank} is on none of the program's meshes")
         rewrite(op, program)

@@ -19,7 +19,7 @@ from distir.support import paused_gc
 
 from .box import box, layout_of
 from .fuse import BUCKET_BYTES, fuse
-from .lower import Lowering, meshes_of
+from .lower import Lowering, meshes_of, ranks_of
 from .report import Load, Report, Work, traffic_of
 
 
@@ -110,7 +110,7 @@ class Plan:
 
     @cached_property
     def ranks(self) -> tuple[int, ...]:
-        return tuple(sorted({rank for trait in self._traits for rank in trait}))
+        return ranks_of(self._meshes)
 
     def _template(self, rank: int) -> _Template:
         key = tuple([trait.get(rank) for trait in self._traits])

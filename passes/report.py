@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distir.graph.nodes import INPUT_NAMES, OUTPUT_NAMES, STEP, Block, Node, Value, leaves, uses
-from distir.ops.analysis import call_of, flops_of, overwritten, rule_of
+from distir.ops.analysis import call_of, flops_of, replacements, rule_of
 from distir.planning.cost import CostModel
 from distir.planning.traffic import step_link, step_traffic
 
@@ -29,6 +29,10 @@ class Load:
     seconds: float
 
 
+def busiest_rank(loads: Mapping[int, Load]) -> int:
+    return max(loads, key=lambda rank: (loads[rank].seconds, loads[rank]))
+
+
 @dataclass(frozen=True)
 class Report(Load):
     """The load of the rank that takes longest, but with the highest peak of any rank."""
@@ -37,7 +41,7 @@ class Report(Load):
 
     @classmethod
     def of(cls, loads: Mapping[int, Load], fallbacks: Sequence[str]) -> "Report":
-        busiest = max(loads.values(), key=lambda load: (load.seconds, load))
+        busiest = loads[busiest_rank(loads)]
         peak = max(load.peak_bytes for load in loads.values())
         return cls(**asdict(busiest) | {"peak_bytes": peak}, fallbacks=tuple(sorted(fallbacks)))
 
@@ -113,12 +117,9 @@ class Work:
             self.flops += flops
             results = leaves(node.results)
             made = dict(zip(results, sizes))
-            for result, operand in overwritten(node.name, node.attrs).items():
-                for new, old in zip(
-                    leaves(node.results[result : result + 1]), leaves(node.operands[operand : operand + 1])
-                ):
-                    made[new] = held.pop(old, 0)
-                    live -= made[new]
+            for old, new in replacements(node):
+                made[new] = held.pop(old, 0)
+                live -= made[new]
             held |= made
             live += sum(made.values())
             peak = max(peak, live + max(map(self._block, node.blocks), default=0))

@@ -23,12 +23,10 @@ class _Link:
         self.split = factors.unsplit
 
     def accept(self, factor: int, axes: Axes) -> bool:
-        if factor < 0 or self.split[factor] or any(axis in role for role in self.split for axis in axes):
-            return False
-        wider = (*self.split[:factor], axes, *self.split[factor + 1 :])
-        if accepted := self.factors.allows(self.mesh, wider):
-            self.split = wider
-        return accepted
+        before = self.split
+        if factor >= 0:
+            self.split = self.factors.widened(self.mesh, before, factor, axes)
+        return self.split != before
 
 
 def spread(

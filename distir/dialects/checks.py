@@ -8,7 +8,8 @@ from xdsl.utils.exceptions import VerifyException
 
 from distir.dialects.attributes import value_of
 from distir.dialects.types import describe, type_text
-from distir.layout import DYNAMIC, Layout, Shape, Tensor
+from distir.layout import Layout, Shape, Tensor
+from distir.layout.tensor import shapes_agree
 
 
 def require(condition: object, fault: str) -> None:
@@ -48,10 +49,6 @@ def layout_of(value: SSAValue, role: str) -> Layout:
     if layout is None:
         raise VerifyException(f"the {role} must be a distributed tensor, not {type_text(value.type)}")
     return layout
-
-
-def shapes_agree(first: Shape, second: Shape) -> bool:
-    return len(first) == len(second) and all(m == n or DYNAMIC in (m, n) for m, n in zip(first, second))
 
 
 def require_tensor(found: Tensor, shape: Shape, dtype: str, role: str) -> None:

@@ -19,11 +19,11 @@ from distir.dialects.checks import (
     pairs,
     require,
     require_tensor,
-    shapes_agree,
     string,
     tensors,
 )
 from distir.layout import DYNAMIC, Layout, Shard, Tensor, chunk
+from distir.layout.tensor import shapes_agree
 
 
 class _UnaryOp(IRDLOperation):

@@ -20,8 +20,9 @@ from xdsl.irdl import (
 )
 from xdsl.traits import IsTerminator, NoTerminator, Pure
 
-from distir.dialects.checks import described, require, shapes_agree, string
+from distir.dialects.checks import described, require, string
 from distir.dialects.types import NullType, VecType, describe, tensor_type, type_text
+from distir.layout.tensor import shapes_agree
 
 NULL_VALUE, KEYWORD_PREFIX, ARG_ATTRS = "<<NULL VALUE>>", "%kwarg_", "arg_attrs"
 UNUSED_KEYWORD_TYPE = tensor_type((), "undefined")

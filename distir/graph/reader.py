@@ -32,7 +32,7 @@ from distir.graph.nodes import (
 )
 from distir.layout import DYNAMIC, Layout, Tensor
 from distir.layout.mesh import enclosing
-from distir.ops.analysis import call_of, check_results, fold, overwritten, rule_of
+from distir.ops.analysis import call_of, check_results, fold, overwritten, replacements, rule_of
 from distir.ops.registry import lookup
 from distir.support import paused_gc
 
@@ -236,9 +236,7 @@ class _Reader:
             self.random_ops += 1
         if self.any_rounded:
             _refuse_cut_integers(node)
-        for result, operand in overwritten(node.name, node.attrs).items():
-            old, new = leaves(node.operands[operand : operand + 1]), leaves(node.results[result : result + 1])
-            self.successor.update(zip(old, new))
+        self.successor.update(replacements(node))
 
     def constant(self, node: Node) -> tuple[Any, ...] | None:
         """No later stage looks at the type of an op that is folded from its attributes, so check it here."""

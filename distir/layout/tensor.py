@@ -35,6 +35,10 @@ def shape_fault(shape: Shape) -> str | None:
     return None
 
 
+def shapes_agree(first: Shape, second: Shape) -> bool:
+    return len(first) == len(second) and all(m == n or DYNAMIC in (m, n) for m, n in zip(first, second))
+
+
 class Tensor(NamedTuple):
     """A shape, a NumPy dtype name and, for a small constant, its elements in row-major order."""
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from distir.graph.nodes import Node, Slot, Value, leaves
 from distir.layout import DYNAMIC, Tensor
-from distir.layout.tensor import ITEM_SIZES
+from distir.layout.tensor import ITEM_SIZES, shapes_agree
 from distir.ops.patterns import factor_of
 from distir.ops.registry import lookup
 from distir.ops.rule import Call, Dim, Dims, Entry, NoRule, Operand, Rule
@@ -104,8 +104,7 @@ def check_results(call: Call, rule: Rule) -> None:
         if isinstance(declared, list) and isinstance(implied, Tensor):
             raise call.fault(f"gives {implied}, but its result is declared as a vec")
         for got, want in zip(leaves([declared]), leaves([implied])):
-            agree = all(a == b or DYNAMIC in (a, b) for a, b in zip(got.shape, want.shape))
-            if got.ndim != want.ndim or not agree or got.dtype != want.dtype:
+            if not shapes_agree(got.shape, want.shape) or got.dtype != want.dtype:
                 raise call.fault(f"gives {want}, but its result is declared as {got}")
 
 
@@ -140,6 +139,14 @@ def overwritten(name: str, attrs: Mapping[str, Any]) -> Mapping[int, int]:
     """The operand that each result replaces. An unknown op's trailing underscore stands for its first."""
     entry = lookup(name)
     return entry.overwritten(attrs) if entry else {0: 0} if name.endswith("_") else {}
+
+
+def replacements(node: Node) -> list[tuple[Value, Value]]:
+    """Each tensor that an in-place op overwrites, with the result that takes its place."""
+    pairs: list[tuple[Value, Value]] = []
+    for result, operand in overwritten(node.name, node.attrs).items():
+        pairs += zip(leaves(node.operands[operand : operand + 1]), leaves(node.results[result : result + 1]))
+    return pairs
 
 
 def ignores_by_products(node: Node) -> bool:

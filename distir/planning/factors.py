@@ -93,22 +93,25 @@ class Factors(NamedTuple):
         ]
         return operands, results
 
+    def widened(self, mesh: Mesh, split: Split, at: int, axes: Role) -> Split:
+        """`split` with `axes` in the role `at`, if both are free and that is allowed; else `split` itself."""
+        if split[at] or any(axis in role for role in split for axis in axes):
+            return split
+        wider = (*split[:at], axes, *split[at + 1 :])
+        return wider if self.allows(mesh, wider) else split
+
     def follow(self, mesh: Mesh, given: Sequence[Layout | None]) -> Split:
         """The split that keeps as much of the operands' layouts as it can, earlier operands first."""
         split = self.unsplit
-
-        def extend(at: int, axes: Role) -> Split:
-            wider = (*split[:at], axes, *split[at + 1 :])
-            taken = any(axis in role for role in split for axis in axes)
-            return split if split[at] or taken or not self.allows(mesh, wider) else wider
-
         here = [layout if layout and layout.mesh == mesh else None for layout in given]
         for dims, layout in zip(self.operands + self.results, here):
             for factor, axes in zip(dims, layout.dims if layout else ()):
                 if factor >= 0 and axes:
-                    split = extend(factor, tuple(axis for axis in axes if mesh.shape[axis] > 1))
+                    split = self.widened(
+                        mesh, split, factor, tuple(axis for axis in axes if mesh.shape[axis] > 1)
+                    )
         for at, (kind, members) in enumerate(self.linear, len(self.sizes)):
             pending = [layout.pending if (layout := here[member]) else () for member in members]
             shared = [axis for axis in range(mesh.ndim) if all((axis, kind) in each for each in pending)]
-            split = extend(at, tuple(shared))
+            split = self.widened(mesh, split, at, tuple(shared))
         return split

@@ -67,7 +67,6 @@ class Search:
         self._own: dict[tuple[Chooser, Menu, float, MemoryPrice], Costs] = {}
         self._edges: dict[tuple[Side, Side, Tensor, float, bool], Costs | None] = {}
         self._seconds: dict[tuple[tuple[Layout, ...], tuple[Layout, ...], Tensor], Costs] = {}
-        self.exact = False
         self.seconds = 0.0
         """What the last solution costs."""
 
@@ -78,13 +77,11 @@ class Search:
         splits = [chooser.factors.unsplit for chooser in self.problem.choosers]
         if len(axes) <= 2:
             splits, best = self._improve(splits, axes, memory)
-            self.exact = best.exact
             if best.exact:
                 return splits
         splits = self._descend(self._follow(), axes, memory)
         if 2 < len(axes) <= EXACT_AXES and not memory.seconds:  # a price is a rough guide, and is tried often
-            better, best = self._improve(splits, axes, memory)
-            self.exact = best.exact
+            better, _ = self._improve(splits, axes, memory)
             if better != splits:
                 splits = self._descend(better, axes, memory)
         return splits
@@ -183,6 +180,6 @@ class Search:
             seconds = self._seconds[pairs]
             if self.strict and not written:
                 seconds = np.where(seconds > self.tick, np.inf, seconds)
-            costs = self._ticks(seconds * repeats if repeats != 1 else seconds).reshape(seconds.shape)
+            costs = self._ticks(seconds * repeats).reshape(seconds.shape)
             self._edges[key] = costs[source.index][:, target.index].squeeze() if costs.any() else None
         return self._edges[key]

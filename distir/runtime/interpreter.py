@@ -17,6 +17,7 @@ from distir.graph.nodes import (
     INPUT_NAMES,
     OUTPUT_NAMES,
     PYLAYER,
+    TO_LOCAL,
     WHILE,
     Block,
     Node,
@@ -87,7 +88,7 @@ class Routine:
         self._constants: Env = {}
         self._read: set[Value] = set()
         """What ops other than gradients use. A gradient may be given a by-product, which it ignores."""
-        self._has_views = any(node.name == views.TO_LOCAL for node in block.walk())
+        self._has_views = any(node.name == TO_LOCAL for node in block.walk())
         inputs, outputs = list(map(port, self._inputs)), list(map(port, self._outputs))
         nodes = [node for node in block.nodes if node.name not in INPUT_NAMES]
         with quietly():

@@ -54,10 +54,6 @@ def _part(whole: Array, reduction: str, member: int) -> Any:
     return -moved if reduction == "sum" else whole - moved
 
 
-def piece_of(whole: Array, layout: Layout, rank: int) -> Array:
-    return part_of(whole[index_of(layout.box(whole.shape, rank))], layout, rank)
-
-
 def first_replicas(layout: Layout) -> list[int]:
     """Ranks that between them hold every box, and every part of it, once."""
     used = [axis for axes in layout.dims for axis in axes] + [axis for axis, _ in layout.pending]

@@ -6,14 +6,24 @@ from typing import Any
 import numpy as np
 
 from distir.errors import RunError
-from distir.graph.nodes import Block, Node, Value, leaves, uses
+from distir.graph.nodes import (
+    DIST_RESHAPE,
+    FROM_LOCAL,
+    RESHARD,
+    SHARD_TENSOR,
+    STEP,
+    TO_LOCAL,
+    Block,
+    Node,
+    Value,
+    leaves,
+    uses,
+)
 from distir.layout import DYNAMIC, Layout
 from distir.layout.placement import IDENTITIES
 from distir.runtime.elements import Array, differing
 from distir.runtime.kernels import CALLS, SEED, Env, Step, check_shape
 from distir.runtime.pieces import assemble, index_of
-
-TO_LOCAL = "dist_op.dtensor_to_local"
 
 
 class PerRank(dict[int, Any]):
@@ -95,14 +105,14 @@ def _regroup_pieces(node: Node, arrays: list[Any]) -> list[Any]:
 
 
 GLOBAL_MEANINGS: dict[str, Callable[[Node, list[Any]], list[Any]]] = {
-    "dist_op.shard_tensor": _same,
-    "dist_op.reshard": _same,
-    "dist_op.step": _same,
+    SHARD_TENSOR: _same,
+    RESHARD: _same,
+    STEP: _same,
     TO_LOCAL: lambda node, arrays: [_pieces(node, arrays)],
-    "dist_op.dtensor_from_local": _from_local,
+    FROM_LOCAL: _from_local,
     "dist_op.moe_sub_mesh_tensors": _regroup_pieces,
     "dist_op.moe_global_mesh_tensor": _regroup_pieces,
-    "dist_op.dist_reshape": _reshape_pieces,
+    DIST_RESHAPE: _reshape_pieces,
 }
 
 

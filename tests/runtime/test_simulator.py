@@ -12,7 +12,7 @@ from distir.graph.nodes import IF, Block, Node
 from distir.layout import REDUCTIONS
 from distir.runtime.elements import differing, dtype_named
 from distir.runtime.packing import Packing
-from distir.runtime.pieces import assemble, piece_of
+from distir.runtime.pieces import assemble, index_of, part_of
 from distir.runtime.simulator import Traffic, simulate
 from distir.runtime.verify import meetings, verify_meetings
 
@@ -142,3 +142,7 @@ def test_contiguous_boxes_travel_without_a_copy():
     assert np.shares_memory(rows.unpack(rows.pack([x]))[0], x)
     columns = Packing([x.shape], [x.dtype], [[((0, 5), (0, 2))], [((0, 5), (2, 3))]])
     np.testing.assert_array_equal(columns.unpack(columns.pack([x]))[0], x)
+
+
+def piece_of(whole, layout, rank):
+    return part_of(whole[index_of(layout.box(whole.shape, rank))], layout, rank)
