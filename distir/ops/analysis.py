@@ -1,7 +1,7 @@
 """What follows from an op's rule: result types, work, and the layouts that each split asks for."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from distir.graph.nodes import Node, Slot, Value, leaves
@@ -165,8 +165,11 @@ def flops_of(call: Call, rule: Rule | None) -> int:
     return max((tensor.size for tensor in leaves([*call.operands, *(call.results or ())])), default=0)
 
 
-def factors_of(call: Call, rule: Rule | None) -> Factors:
-    """A rule in the flat form that the search reads. With no rule, nothing can be split."""
+def factors_of(call: Call, rule: Rule | None, unbounded: Collection[int] = ()) -> Factors:
+    """A rule in the flat form that the search reads. With no rule, nothing can be split.
+
+    `unbounded` lists the rule's multipliers that may be infinite.
+    """
     known = rule or Rule((), ())
     operands = _pair(call, call.operands, known.operands)
     results = _pair(call, call.results or (), known.results)
@@ -202,7 +205,11 @@ def factors_of(call: Call, rule: Rule | None) -> Factors:
         reductions=tuple(known.reductions.get(name, "sum") for name in names),
         operands=tuple(map(flat, operands)),
         results=tuple(map(flat, results)),
-        linear=tuple((kind, among(slots)) for kind, slots in known.linear if among(slots)),
+        linear=tuple(
+            (kind, among(slots))
+            for kind, slots in known.linear
+            if among(slots) and all(at in slots for at in unbounded)
+        ),
         addends=among(known.addends),
         expanded=frozenset(index[name] for name in known.expanded if name in index),
         by_products=frozenset(at for at, leaf in enumerate(results) if rule and leaf.dims is None),

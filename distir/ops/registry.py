@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from importlib import import_module
@@ -40,6 +40,13 @@ class OpDef:
     """The true result dtypes of an op for which Paddle declares others."""
     operand_count: int | None = None
     """How many operands the op takes, where the kernel's signature does not say."""
+    bounded: bool | Collection[int] | Callable[[Call], bool] = False
+    """Whether the first result cannot be infinite: always, if the listed operands cannot, or by the call."""
+    copies: bool = False
+    """Whether the op only picks or moves elements of its first operand, and so rounds nothing."""
+    random: bool | Callable[[Mapping[str, Any]], bool] = False
+    """Whether the op draws from a generator that distir does not control, so that replicas would differ;
+    or that as a function of the attributes."""
 
     def check_use(self, operands: int, attrs: Mapping[str, Any]) -> None:
         """Refuse a use that the kernel cannot take. A ufunc would write to a spare operand."""
@@ -72,6 +79,10 @@ class OpDef:
     def overwritten(self, attrs: Mapping[str, Any]) -> Mapping[int, int]:
         """The operand that each result replaces, in a use of the op with these attributes."""
         return self.overwrites(attrs) if callable(self.overwrites) else self.overwrites or {}
+
+    def is_random(self, attrs: Mapping[str, Any]) -> bool:
+        """Whether two runs of the op with these attributes may differ."""
+        return self.random(attrs) if callable(self.random) else self.random
 
     @cached_property
     def kernel_attrs(self) -> frozenset[str]:
@@ -145,6 +156,8 @@ def register_op(
     expand: Callable[..., Any] | None = None,
     localize: Callable[[Call, Call], Mapping[str | int, Any]] | None = None,
     overwrites: Mapping[int, int] | None = None,
+    bounded: bool = False,
+    random: bool = False,
 ) -> None:
     """Teach distir an op, such as "my.cube". `OpDef` describes the parts, and `check_op` tests them."""
     if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
@@ -153,4 +166,5 @@ def register_op(
         if given is not None and not callable(given):
             raise CompileError(f"the {part} of {name} must be a function, not a {type(given).__name__}")
     all_ops()  # so that a name taken by a built-in op is refused here
-    define(name, kernel, rule, expand=expand, localize=localize, overwrites=overwrites)
+    facts = {"overwrites": overwrites, "bounded": bounded, "random": random}
+    define(name, kernel, rule, expand=expand, localize=localize, **facts)

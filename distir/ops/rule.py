@@ -88,6 +88,9 @@ class Rule:
     addends: Collection[int] = ()
     """Operands that are added to a sum, as a bias is: they must be pending too where they lack a split
     factor that the first result lacks."""
+    multipliers: Collection[int] = ()
+    """Operands by which the terms of a pending sum are multiplied, element by element. A sum is let through
+    only where they cannot be infinite: zero times infinity would turn a term into NaN."""
     expanded: Collection[str] = ()
     """Factors that the kernel needs whole. To split one, the op is replaced by its expansion."""
     units: Mapping[str, int] = field(default_factory=dict)
