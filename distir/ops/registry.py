@@ -42,8 +42,6 @@ class OpDef:
     """How many operands the op takes, where the kernel's signature does not say."""
     bounded: bool | Collection[int] | Callable[[Call], bool] = False
     """Whether the first result cannot be infinite: always, if the listed operands cannot, or by the call."""
-    copies: bool = False
-    """Whether the op only picks or moves elements of its first operand, and so rounds nothing."""
     random: bool | Callable[[Mapping[str, Any]], bool] = False
     """Whether the op draws from a generator that distir does not control, so that replicas would differ;
     or that as a function of the attributes."""
