@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from distir.errors import CompileError
+from distir.ops.in_place import ALIASING, OVERWRITES, Aliasing
 from distir.ops.rule import Call, Rule
 
 
@@ -28,6 +29,8 @@ class OpDef:
     index) that differ on that rank, such as the shape of a reshape."""
     overwrites: Mapping[int, int] | Callable[[Mapping[str, Any]], Mapping[int, int]] | None = None
     """For an in-place op, the operand that each result replaces; or that as a function of the attributes."""
+    aliasing: Aliasing | None = None
+    """How a result shares an operand's memory, where it does not simply take the operand's place."""
     fold: Callable[[Call], Sequence[Any] | None] | None = None
     """The elements of the result, where they are few and known at compile time."""
     extra_attrs: tuple[str, ...] = ()
@@ -42,9 +45,18 @@ class OpDef:
     """How many operands the op takes, where the kernel's signature does not say."""
     bounded: bool | Collection[int] | Callable[[Call], bool] = False
     """Whether the first result cannot be infinite: always, if the listed operands cannot, or by the call."""
+    open_ended: bool = False
+    """Whether the kernel takes an integer type's limit, even when cut to six digits, for no bound at all."""
     random: bool | Callable[[Mapping[str, Any]], bool] = False
     """Whether the op draws from a generator that distir does not control, so that replicas would differ;
     or that as a function of the attributes."""
+    gradient: bool = False
+    """Whether the op is handed its forward op's by-products, which its kernel does not read."""
+    always_expanded: bool = False
+    """Whether the op takes lists of tensors that lie each in its own way. A mesh axis splits just one factor
+    of an op, so the search is given the expansion instead."""
+    optimizer_state: Collection[int] = ()
+    """Operands that, as inputs with no annotation, are laid out as the first operand is."""
 
     def check_use(self, operands: int, attrs: Mapping[str, Any]) -> None:
         """Refuse a use that the kernel cannot take. A ufunc would write to a spare operand."""
@@ -122,8 +134,19 @@ def define(
     name = name if "." in name else f"pd_op.{name}"
     if name in _OPS:
         raise CompileError(f"{name} is already registered")
-    _OPS[name] = OpDef(name, kernel, rule, **parts)
+    forward = name.removesuffix("_grad")
+    gradient = forward != name and (name.startswith("pd_op.") or forward in _OPS)
+    _OPS[name] = _with_memory_facts(OpDef(name, kernel, rule, gradient=gradient, **parts))
+    _implied.cache_clear()
     return _OPS[name]
+
+
+def _with_memory_facts(entry: OpDef) -> OpDef:
+    """The entry with what Paddle's op does to its operands, unless it states that itself."""
+    if entry.name not in OVERWRITES and entry.name not in ALIASING:
+        return entry
+    overwrites = OVERWRITES.get(entry.name) if entry.overwrites is None else entry.overwrites
+    return replace(entry, overwrites=overwrites, aliasing=ALIASING.get(entry.name))
 
 
 @cache
@@ -134,16 +157,17 @@ def all_ops() -> Mapping[str, OpDef]:
 
 
 def lookup(name: str) -> OpDef | None:
-    """An op's entry. An in-place op with none of its own follows its plain form."""
-    ops = all_ops()
-    if name not in ops and name.endswith("_") and (plain := ops.get(name[:-1])):
-        return _in_place(plain.name)
-    return ops.get(name)
+    """An op's entry. Every op of Paddle's that overwrites or aliases an operand has one."""
+    if entry := all_ops().get(name):
+        return entry
+    return _implied(name) if name in OVERWRITES or name in ALIASING else None
 
 
 @cache
-def _in_place(plain: str) -> OpDef:
-    return replace(_OPS[plain], name=f"{plain}_", overwrites={0: 0}, fold=None)
+def _implied(name: str) -> OpDef:
+    """The entry of an op that was not defined: that of its plain form, or else one with no kernel or rule."""
+    plain = _OPS.get(name.removesuffix("_"), OpDef(name, None, None))
+    return _with_memory_facts(replace(plain, name=name, overwrites=None, fold=None))
 
 
 def register_op(
