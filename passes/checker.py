@@ -1,7 +1,7 @@
 """Tests an op's rule against its kernel, on every layout that the rule allows."""
 
 import random
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from distir.graph.nodes import Node, Value, leaves
 from distir.layout import DYNAMIC, Mesh, Tensor
 from distir.ops.analysis import call_of, factors_of, rule_of
 from distir.planning.factors import Factors, Split
-from distir.runtime.elements import Array, differing, dtype_named
+from distir.runtime.comparison import Reference
+from distir.runtime.elements import Array, dtype_named, widened
 from distir.runtime.interpreter import quietly
 from distir.runtime.kernels import CALLS, SEED, Env, kernel_step
 from distir.runtime.simulator import simulate
@@ -42,12 +43,20 @@ def check_op(
     node, env = node_of(name, operands, attrs, dynamic)
     variables = [value for value in leaves(node.operands) if value.tensor.value is None]
     inputs = {f"x{at}": env[value] for at, value in enumerate(variables)}
-    wanted = {f"y{at}": array for at, array in enumerate(evaluate(node, env))}
-    factors = factors_of(call := call_of(node), rule_of(call))
+
+    def on_one_device(given: Mapping[str, Array]) -> dict[str, Array]:
+        results = evaluate(node, env | dict(zip(variables, given.values())))
+        return {f"y{at}": array for at, array in enumerate(results)}
+
+    reference = Reference(on_one_device, inputs)
+    finite = [at for at, slot in enumerate(node.operands) if all(_is_finite(env[v]) for v in leaves([slot]))]
+    rule = rule_of(call := call_of(node))
+    factors = factors_of(call, rule, [at for at in (rule.multipliers if rule else ()) if at not in finite])
     checked = 0
     for mesh, split in _splits(factors, meshes, sample):
         try:
-            _compare(simulate(compile_split(node, mesh, split), inputs).outputs, wanted)
+            outputs = simulate(compile_split(node, mesh, split, finite), inputs).outputs
+            _compare(outputs, reference, is_exact=rule is not None and rule.moved is not None)
         except DistirError as error:
             needs, gives = (" and ".join(f"[{x}]" for x in side) for side in factors.layouts(mesh, split))
             raise RunError(
@@ -96,6 +105,10 @@ def evaluate(node: Node, env: Env) -> list[Array]:
     return [env[value] for value in results]
 
 
+def _is_finite(array: Array) -> bool:
+    return not np.isinf(widened(array)).any()
+
+
 def _splits(factors: Factors, meshes: Sequence[Mesh], sample: int | None) -> Iterator[tuple[Mesh, Split]]:
     alone: set[tuple[bool, ...]] = set()
     for mesh in meshes:
@@ -111,13 +124,17 @@ def _splits(factors: Factors, meshes: Sequence[Mesh], sample: int | None) -> Ite
         yield from ((mesh, split) for split in several)
 
 
-def _compare(outputs: dict[str, Array], wanted: dict[str, Array]) -> None:
-    for name, want in wanted.items():
+def _compare(outputs: dict[str, Array], reference: Reference[str], is_exact: bool) -> None:
+    """An op that `is_exact` only moves elements, so even a zero must keep its sign."""
+    for name, want in reference.results.items():
         got = outputs[name]
         if (got.shape, got.dtype) != (want.shape, want.dtype):
             raise RunError(
                 f"result {name[1:]} is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
             )
-        if (wrong := differing(got, want)).any():
+        wrong = reference.differing(name, got)
+        if is_exact:
+            wrong = wrong | ((want == 0) & (np.signbit(widened(got).real) != np.signbit(widened(want).real)))
+        if wrong.any():
             at = tuple(np.argwhere(wrong)[0].tolist())
             raise RunError(f"result {name[1:]} has {got[at]} at {list(at)}, where one device has {want[at]}")

@@ -26,6 +26,7 @@ from distir.graph.nodes import (
 )
 from distir.layout import Layout, Mesh, Tensor
 from distir.ops.analysis import ignores_by_products, is_paddle_collective
+from distir.ops.patterns import is_bounded
 from distir.planning.choices import Bound, Chooser
 from distir.planning.cost import CostModel
 from distir.planning.factors import Split
@@ -35,6 +36,7 @@ from .emitter import Emitter, Policy, expansion_seconds
 from .kinds import Kind, Kinds
 from .placing import Placing
 from .spreading import spread
+from .widening import widen_sums
 
 ASSUMED_TRIPS = 16
 """How often a loop's body is taken to run."""
@@ -84,6 +86,8 @@ class Formulation:
         self._hubs: dict[tuple[Value, Mesh], int] = {}
         self._input_variables: dict[str, int] = {}
         self._state_of = {port(node): name for name, node in program.state().items()}
+        self._bounded: set[Value] = set()
+        """The results of bounded ops."""
         self._loops = 0
         self._bound, self._carrying = cache(_bound), cache(Chooser.carrying)
         self._choosers: dict[tuple[object, ...], Chooser] = {}
@@ -98,8 +102,7 @@ class Formulation:
         emitter.hubs = {key: writing.layouts(variable)[0][0] for key, variable in self._hubs.items()}
         for action in self._actions:
             action(writing)
-        nodes = emitter.finish()
-        return Block(nodes, function=self.program.function)
+        return widen_sums(Block(emitter.finish(), function=self.program.function), policy.strict)
 
     @cached_property
     def _read(self) -> set[Value]:
@@ -200,6 +203,8 @@ class Formulation:
         if not results:  # Paddle reshards omitted values too
             return lambda _: None
         (source,), (result,), layout = operands, results, _declared(node, results[0])
+        if source in self._bounded:
+            self._bounded.add(result)
         # Ranks that will see the terms of a new sum must get the first rank's value and zeros, and no others.
         shows_terms = (
             layout.pending and result in self._viewed and not (source.layout and source.layout.pending)
@@ -227,10 +232,16 @@ class Formulation:
 
     def _compute(self, node: Node, mesh: Mesh, operands: list[Value], results: list[Value]) -> Action:
         kind = self.kinds.of(node, mesh)
+        if kind.unbounded:
+            kind = kind.with_bounded(tuple(at for at in kind.unbounded if self._is_bounded(node, at)))
+        if kind.bounded_by is not None and all(self._is_bounded(node, at) for at in kind.bounded_by):
+            self._bounded.update(leaves(node.results[:1]))
         if any(results[at] in self._read for at in kind.factors.by_products):
             kind = Kind(node, mesh, with_rule=False)  # the rule does not say how that result lies
         if kind.rule is None:
             self.fallbacks.setdefault(node.name, node)
+        if kind.is_random:  # each replica would draw its own numbers, so one rank draws for all
+            kind = Kind(node, Mesh(mesh.ids[:1]), with_rule=False)
         chooser, used = kind.chooser, [value in self._used for value in results]
         if kind.factors.expanded:
             used = used if any(used) else [True] * len(used)
@@ -253,6 +264,10 @@ class Formulation:
                     w.emitter.alias(value, value, layout, node, only=True)
 
         return emit
+
+    def _is_bounded(self, node: Node, operand: int) -> bool:
+        values = leaves(node.operands[operand : operand + 1])
+        return all(value in self._bounded or is_bounded(value.tensor) for value in values)
 
     def _control_flow(self, node: Node, mesh: Mesh) -> Action:
         """Each result has one layout, which every branch and every trip must leave it in."""

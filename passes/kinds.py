@@ -1,6 +1,6 @@
 """Groups the ops of a program that are alike, so that each kind is analysed and priced once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from distir.errors import CompileError
@@ -8,7 +8,9 @@ from distir.graph.builder import NodeBuilder
 from distir.graph.nodes import Node, Slot, Value, leaves, pruned, regroup
 from distir.layout import Mesh
 from distir.ops.analysis import call_of, check_results, factors_of, rule_of
+from distir.ops.patterns import is_bounded
 from distir.ops.registry import lookup
+from distir.ops.rule import Call, Rule
 from distir.planning.choices import Chooser
 from distir.planning.factors import Split
 
@@ -26,18 +28,38 @@ class Expansion(NamedTuple):
 
 
 class Kind:
-    """An op name with its attributes, types and mesh."""
+    """An op name with its attributes, types and mesh.
 
-    def __init__(self, node: Node, mesh: Mesh, with_rule: bool = True) -> None:
+    `bounded` lists the operands, among the rule's multipliers, that cannot be infinite.
+    """
+
+    def __init__(self, node: Node, mesh: Mesh, with_rule: bool = True, bounded: Collection[int] = ()) -> None:
         self.node, self.mesh = node, mesh
         call = call_of(node)
         self.rule = rule_of(call) if with_rule else None
         if self.rule:
             check_results(call, self.rule)
-        self.factors = factors_of(call, self.rule)
+        self.unbounded = tuple(
+            at
+            for at in (self.rule.multipliers if self.rule else ())
+            if at not in bounded and not all(map(is_bounded, leaves(call.operands[at : at + 1])))
+        )
+        """The multipliers that may be infinite."""
+        self.bounded_by = _bounded_by(call, self.rule)
+        """The operands that must be finite for the first result to be; None if that is not enough."""
+        entry = lookup(node.name)
+        self.is_random = entry is not None and entry.is_random(node.attrs)
+        self.factors = factors_of(call, self.rule, self.unbounded)
         tensors = [value.tensor for value in leaves([*node.operands, *node.results])]
         self.chooser = Chooser(self.factors, mesh, tensors, [1.0] * len(tensors))
         self._expansions: dict[tuple[Any, ...], Expansion] = {}
+        self._variants: dict[tuple[int, ...], Kind] = {(): self}
+
+    def with_bounded(self, operands: tuple[int, ...]) -> "Kind":
+        """The same op where these of its multipliers cannot be infinite, so that more sums pass it."""
+        if operands not in self._variants:
+            self._variants[operands] = Kind(self.node, self.mesh, bounded=operands)
+        return self._variants[operands]
 
     def expansion(self, used: Sequence[bool]) -> Expansion:
         """The op's expansion, without what only its unused results need."""
@@ -66,6 +88,14 @@ class Kind:
             nodes = pruned(builder.nodes, leaves(results), lambda _: True)
             self._expansions[key] = Expansion(args, nodes, results, {})
         return self._expansions[key]
+
+
+def _bounded_by(call: Call, rule: Rule | None) -> Collection[int] | None:
+    entry = lookup(call.name)
+    bounded = entry is not None and (entry.bounded(call) if callable(entry.bounded) else entry.bounded)
+    if isinstance(bounded, Collection):
+        return bounded
+    return () if bounded else rule.moved if rule else None
 
 
 class Kinds:

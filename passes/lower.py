@@ -120,7 +120,7 @@ class Lowering:
         for places in self._extents.follow(node):
             sizes, (first, dim) = frozenset(map(self._extents.size, places)), places[0]
             is_split = first.layout and first.layout.dims[dim]
-            if is_split and sizes not in guarded and all(value in self._values for value, _ in places):
+            if is_split and sizes not in guarded and all(self._is_here(value) for value, _ in places):
                 guarded.add(sizes)
                 pieces, dims = zip(*((self._values[value], dim) for value, dim in places))
                 nodes.append(Node("prim.same_size", pieces, [], {"dims": dims}, location=node.location))
@@ -248,7 +248,8 @@ def _require_rules_kept(boxed: Block) -> None:
         given = [value.layout and value.layout.essential for value in values]
         if all(layout is None or layout.is_replicated for layout in given):
             continue
-        factors = kinds.of(node, mesh := mesh_of(node)).factors
+        kind = kinds.of(node, mesh := mesh_of(node))
+        factors = kind.with_bounded(kind.unbounded).factors  # whoever chose the layouts may know more
         split = factors.follow(mesh, given)
         needs, gives = factors.layouts(mesh, split)
         if factors.is_expanded(split) or given != [*needs, *gives]:

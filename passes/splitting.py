@@ -1,5 +1,7 @@
 """Compiles one op under one given split, so that its rule can be tested."""
 
+from collections.abc import Collection
+
 from distir.graph.nodes import DATA, SHADOW_OUTPUT, Block, Node, Value, Word, leaves
 from distir.layout import Mesh
 from distir.planning.cost import CostModel
@@ -8,13 +10,16 @@ from distir.planning.factors import Split
 from .emitter import Emitter, Policy
 from .kinds import Kinds
 from .plan import Plan
+from .widening import widen_sums
 
 
-def compile_split(node: Node, mesh: Mesh, split: Split) -> Plan:
+def compile_split(node: Node, mesh: Mesh, split: Split, finite: Collection[int] = ()) -> Plan:
     """A plan for `node` alone. Its inputs x0, x1... are the operands that are not constants, and its outputs
-    y0, y1... the results, numbered with by-products counted but left out. All lie as the split says."""
+    y0, y1... the results, numbered with by-products counted but left out. All lie as the split says.
+    `finite` lists the operands that hold no infinity."""
     kinds, cost = Kinds(), CostModel()
     kind = kinds.of(node, mesh)
+    kind = kind.with_bounded(tuple(at for at in kind.unbounded if at in finite))
     needs, gives = kind.chooser.layouts(split)
     emitter, source = Emitter(Policy(cost), kinds, {}), Block()
     for value, layout in zip(leaves(node.operands), needs):
@@ -37,4 +42,4 @@ def compile_split(node: Node, mesh: Mesh, split: Split) -> Plan:
         if used[at]:
             source.nodes.append(Node(SHADOW_OUTPUT, [value], [], {"output_name": f"y{at}"}))
             emitter.place(source.nodes[-1], mesh, [layout], [])
-    return Plan(source, Block(emitter.finish()), cost, {})
+    return Plan(source, widen_sums(Block(emitter.finish())), cost, {})

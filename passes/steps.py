@@ -54,7 +54,8 @@ def local_step(steps: Sequence[Step], tensors: Sequence[Tensor], rank: int) -> L
     if not gives:
         return None
     if not takes:  # its shard is empty, or a term that adds nothing
-        attrs = {"dtype": Word(tensor.dtype), "shape": target.local_shape(tensor.shape, rank), "value": 0}
+        zero = -0.0 if tensor.is_float and target.pending else 0  # adding +0 would turn -0 into +0
+        attrs = {"dtype": Word(tensor.dtype), "shape": target.local_shape(tensor.shape, rank), "value": zero}
         return LocalStep("pd_op.full", attrs, takes=False)
     return (_slice if kind == "slice" else _term)(source, target, tensor, rank)
 

@@ -12,6 +12,7 @@ from distir.dialects.attributes import value_of
 from distir.dialects.naming import locate, pir_name
 from distir.dialects.types import NullType, VecType, describe, type_text
 from distir.errors import CompileError, DistirError
+from distir.graph.cut_numbers import CutNumbers, cut_numbers
 from distir.graph.nodes import (
     CONTROL_FLOW,
     DATA,
@@ -23,7 +24,6 @@ from distir.graph.nodes import (
     WHILE,
     Block,
     Node,
-    Rounded,
     Slot,
     Value,
     Word,
@@ -73,6 +73,7 @@ class _Reader:
         self.root = Block()
         self.random_ops = 0
         self.any_rounded = False
+        self.cut = CutNumbers()
 
     def program(self, module: ModuleOp) -> Block:
         ops, block = list(module.body.block.ops), self.root
@@ -167,7 +168,7 @@ class _Reader:
             placed = attrs.pop("op_dist_attr", None)
             if getattr(placed, "chunk_id", -1) != -1:
                 attrs["chunk_id"] = placed.chunk_id
-            self.any_rounded = self.any_rounded or any(map(_may_be_cut, attrs.values()))
+            self.any_rounded = self.any_rounded or bool(cut_numbers(attrs.values()))
             self.shared_attrs[key] = attrs, getattr(placed, "mesh", None)
         return self.shared_attrs[key]
 
@@ -235,7 +236,7 @@ class _Reader:
             node.attrs = {"salt": self.random_ops, **node.attrs}
             self.random_ops += 1
         if self.any_rounded:
-            _refuse_cut_integers(node)
+            self.cut.follow(node)
         self.successor.update(replacements(node))
 
     def constant(self, node: Node) -> tuple[Any, ...] | None:
@@ -277,20 +278,3 @@ class _Reader:
             for index in overwritten(pir_name(inner), self.attrs(inner)[0]).values():
                 for operand in inner.operands[index : index + 1]:
                     yield from map(self.latest, leaves([self.slots.get(operand)]))
-
-
-def _may_be_cut(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_may_be_cut, value))
-    return isinstance(value, Rounded) and abs(value) < 2.0**64
-
-
-def _refuse_cut_integers(node: Node) -> None:
-    results = leaves(node.results)
-    if results and "int" in results[0].dtype:
-        constants = [value.tensor.value for value in leaves(node.operands)]
-        if _may_be_cut((*node.attrs.values(), *constants)):
-            raise CompileError(
-                f"{node.name} has an integer constant that was printed to six digits, so some may be lost. "
-                "Write it out in full, or load the program from Paddle's JSON or with distir.from_paddle"
-            )

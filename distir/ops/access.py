@@ -16,6 +16,7 @@ from distir.ops.formulas import Term, apply, extent, positions
 from distir.ops.patterns import Array, axis_of, broadcast, dims_of, factors_in, moving, summing
 from distir.ops.registry import define
 from distir.ops.rule import Call, Dim, Dims, Entry, NoRule, Rule
+from distir.runtime.elements import identity_of
 
 SELECT, POINTS, ALONG = "select", "points", "along"
 """How an index addresses a tensor.
@@ -229,7 +230,9 @@ def _take(
     found = x.reshape(folded).take(rows, axis=1)
     if rows.size == here.size:
         return found.reshape(shape)
-    result = np.zeros((folded[0], here.size, folded[2]), x.dtype)
+    result = identity_of((folded[0], here.size, folded[2]), x.dtype)  # another rank has these elements
+    if ignored:
+        result[:, np.isin(index, ignored).ravel()] = 0
     result[:, here] = found
     return result.reshape(shape)
 

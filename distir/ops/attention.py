@@ -188,6 +188,7 @@ def _rotary_rule(call: Call) -> Rule:
         tensors,
         reductions={"d2": None},
         linear=summing(q, (0, 1, 2)),
+        multipliers=(3, 4),
         expanded=() if aligned or ids else [f"d{time}"],
     )
 
@@ -197,7 +198,8 @@ def _rotary_grad_rule(call: Call) -> Rule:
     rule = _rotary_rule(replace(call, operands=[*call.operands[3:], *call.operands[:3]]))
     q = call.tensor(3)
     operands = [*rule.operands[3:], *rule.operands[:3]]
-    return replace(rule, operands=operands, linear=summing(q, (3, 4, 5)), dtypes=[q.dtype] * 3)
+    linear = summing(q, (3, 4, 5))
+    return replace(rule, operands=operands, linear=linear, multipliers=(0, 1), dtypes=[q.dtype] * 3)
 
 
 define("prim.quarter_turn", _quarter_turn, _quarter_turn_rule)

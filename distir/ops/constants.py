@@ -13,6 +13,7 @@ from distir.layout.tensor import ITEM_SIZES
 from distir.ops import phrases
 from distir.ops.patterns import (
     FOLD_LIMIT,
+    HUGE,
     Array,
     RuleOf,
     axis_of,
@@ -83,6 +84,7 @@ for _suffix, _overwrites in (("", None), ("_", {0: 0})):
         lambda call: _made(call, call.attrs["shape"], split=True),
         localize=lambda _, local: {"shape": declared_shape(local)},
         fold=_fold_full,
+        bounded=lambda call: abs(_held([call.attrs["value"]], call.attrs["dtype"])[0]) < HUGE,
         overwrites=_overwrites,
     )
     define(f"assign_value{_suffix}", _values, _values_rule, fold=_fold_values, overwrites=_overwrites)
@@ -173,7 +175,7 @@ def _eye_rule(call: Call) -> Rule:
 # Their elements depend on position, so they are made whole, and a rank then takes its part for free.
 define("arange", _arange, _arange_rule)
 define("linspace", _linspace, lambda call: Rule([], [(_size_in(call, 2),)]))
-define("eye", _eye, _eye_rule)
+define("eye", _eye, _eye_rule, bounded=True)
 
 
 def _copy_rule(call: Call) -> Rule:

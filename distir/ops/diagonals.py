@@ -15,18 +15,22 @@ from distir.ops.patterns import (
     dims_of,
     factors_in,
     gradient_rule,
+    limits_of,
     moving,
     reduced_dims,
     summing,
+    working_dtype,
 )
 from distir.ops.registry import define
 from distir.ops.rule import Call, Dims, Rule
 
 
-def _off_diagonal(b: NodeBuilder, x: Value, test: str, offset: int, rows: int, columns: int) -> Value:
-    """`x` with 0 wherever `test(column, row + offset)` holds of an element's global position."""
+def _off_diagonal(
+    b: NodeBuilder, x: Value, test: str, offset: int, rows: int, columns: int, fill: float = 0
+) -> Value:
+    """`x` with `fill` wherever `test(column, row + offset)` holds of an element's global position."""
     diagonal = b.op("add", phrases.positions(b, x, rows), b.full((), offset, "int64"))
-    return phrases.masked(b, x, b.op(test, phrases.positions(b, x, columns), diagonal), 0)
+    return phrases.masked(b, x, b.op(test, phrases.positions(b, x, columns), diagonal), fill)
 
 
 def _triangle_rule(call: Call) -> Rule:
@@ -68,15 +72,9 @@ def _trace_rule(call: Call) -> Rule:
     )
 
 
-def _summed_diagonal(
-    b: NodeBuilder, x: Value, offset: int, plane: Sequence[int], axes: Sequence[int]
-) -> Value:
-    kept = _off_diagonal(b, x, "not_equal", offset, *plane)
-    return b.op("sum", kept, tuple(axes), dtype=x.dtype, keepdim=False)
-
-
 def _expand_trace(b: NodeBuilder, x: Value, *, offset: int, axis1: int, axis2: int) -> Value:
-    return _summed_diagonal(b, x, offset, (axis1, axis2), (axis1, axis2))
+    kept = _off_diagonal(b, x, "not_equal", offset, axis1, axis2)
+    return b.op("sum", kept, (axis1, axis2), dtype=x.dtype, keepdim=False)
 
 
 def _diagonal_length(rows: int, columns: int, offset: int) -> int:
@@ -88,26 +86,28 @@ def _diagonal_length(rows: int, columns: int, offset: int) -> int:
 
 
 def _diagonal_rule(call: Call) -> Rule:
-    """A diagonal that meets every row is split as the rows are, and is a sum over split columns."""
+    """A diagonal that meets every row is split as the rows are, and is a maximum over split columns."""
     x, (dims, plane), offset = call.tensor(0), _plane(call), call.attrs["offset"]
     rows, columns = plane
     length = _diagonal_length(x.shape[rows], x.shape[columns], offset)
-    if length != x.shape[rows] or length == DYNAMIC or x.dtype == "bool":
+    if length != x.shape[rows] or length == DYNAMIC or x.dtype in ("bool", "complex64", "complex128"):
         dims = dims_of(x.shape, plane)
     last = dims[rows] if isinstance(dims[rows], tuple) else length
     expanded = factors_in(dims[axis] for axis in plane)
-    return Rule([dims], [(*reduced_dims(dims, plane, False), last)], linear=moving(x), expanded=expanded)
+    result, pending = (*reduced_dims(dims, plane, False), last), dict.fromkeys(expanded, "max")
+    return Rule([dims], [result], pending, linear=moving(x), expanded=expanded)
 
 
 def _rows_last(ndim: int, rows: int, columns: int) -> tuple[int, ...]:
-    """Once the columns are summed away, the order that puts the rows where a diagonal goes."""
+    """Once the columns are reduced, the order that puts the rows where a diagonal goes."""
     along = rows % ndim - (columns % ndim < rows % ndim)
     return (*(dim for dim in range(ndim - 1) if dim != along), along)
 
 
 def _expand_diagonal(b: NodeBuilder, x: Value, *, offset: int, axis1: int, axis2: int) -> Value:
-    summed = _summed_diagonal(b, x, offset, (axis1, axis2), (axis2,))
-    return b.op("transpose", summed, perm=_rows_last(x.ndim, axis1, axis2))
+    """A maximum picks each row's one element. A sum would lose the sign of a zero."""
+    kept = _off_diagonal(b, x, "not_equal", offset, axis1, axis2, limits_of(working_dtype(x.dtype))[0])
+    return b.op("transpose", phrases.reduce(b, "max", kept, (axis2,)), perm=_rows_last(x.ndim, axis1, axis2))
 
 
 define(
@@ -139,7 +139,7 @@ def _trace_grad(x: Array, dout: Array, *, offset: int, axis1: int, axis2: int) -
 def _spread(
     b: NodeBuilder, x: Value, dout: Value, offset: int, plane: Sequence[int], axes: Sequence[int]
 ) -> Value:
-    """The gradient of `_summed_diagonal`."""
+    """`dout` repeated along `axes`, and zero off the diagonal."""
     everywhere = b.op("sum_grad", x, dout, tuple(axes), keepdim=False, reduce_all=False)
     return _off_diagonal(b, everywhere, "not_equal", offset, *plane)
 

@@ -1,6 +1,5 @@
 """Ops that combine tensors element by element, broadcasting them."""
 
-import cmath
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -10,6 +9,8 @@ import numpy as np
 
 from distir.layout import Shape
 from distir.ops.patterns import (
+    CUT_LIMITS,
+    HUGE,
     Array,
     RuleOf,
     amended,
@@ -32,6 +33,7 @@ from distir.ops.patterns import (
 from distir.ops.registry import define
 from distir.ops.rule import Call, Rule
 from distir.ops.unary import integer_power, leaky
+from distir.planning.pending import SHORT_RANGE
 from distir.runtime.elements import NARROW
 
 _PLAIN = elementwise()
@@ -50,14 +52,9 @@ def _gradient(name: str, partials: Callable[..., Any], operands: str = "x0 x1 g0
     define(f"{name}_grad", kernel, gradient_rule(_PLAIN, operands, "x0 x1", **fields))
 
 
-def _is_finite(call: Call, index: int, nonzero: bool = False) -> bool:
-    values = known(call, index)
-    return values is not None and all(cmath.isfinite(v) and (v or not nonzero) for v in values)
-
-
 def _divide_rule(call: Call) -> Rule:
-    x = call.tensor(0)
-    passes = x.is_float and _is_finite(call, 1, nonzero=True)
+    x, divisors = call.tensor(0), known(call, 1)
+    passes = x.is_float and divisors is not None and all(abs(n) * HUGE > 1 for n in divisors)
     return replace(promoting(_PLAIN)(call), linear=summing(x, {0}) if passes else ())
 
 
@@ -95,7 +92,7 @@ def _extremum_rule(kind: str) -> RuleOf:
 
 define("add", np.add, _ADDITIVE, fold=fold_integers)
 define("subtract", np.subtract, _ADDITIVE, fold=fold_integers)
-define("multiply", np.multiply, elementwise(linear=[{0}, {1}]), fold=fold_integers)
+define("multiply", np.multiply, elementwise(linear=[{0}, {1}], multipliers={0, 1}), fold=fold_integers)
 define("divide", np.true_divide, _divide_rule)
 define("floor_divide", np.floor_divide, _PLAIN, fold=fold_integers)
 define("trunc_divide", _trunc_divide, _PLAIN)
@@ -134,16 +131,16 @@ define(
     _TEST,
 )
 
-_gradient("add", lambda x, y, dout: (dout, dout))
-_gradient("subtract", lambda x, y, dout: (dout, -dout))
+_gradient("add", lambda x, y, dout: (dout, dout), multipliers=())
+_gradient("subtract", lambda x, y, dout: (dout, -dout), multipliers=())
 _gradient("multiply", lambda x, y, dout: (dout * conjugate(y), dout * conjugate(x)))
 _gradient("divide", _divide_partials, "x0 x1 y0 g0", linear=())
 _gradient("remainder", lambda x, y, dout: (dout, -dout * (x // y)), linear=())
 _gradient("elementwise_pow", _power_partials, linear=())
 _gradient("maximum", _shared(np.greater), linear=())
 _gradient("minimum", _shared(np.less), linear=())
-_gradient("fmax", lambda x, y, dout: _chosen((x >= y) | np.isnan(y), dout))
-_gradient("fmin", lambda x, y, dout: _chosen((x <= y) | np.isnan(y), dout))
+_gradient("fmax", lambda x, y, dout: _chosen((x >= y) | np.isnan(y), dout), multipliers=())
+_gradient("fmin", lambda x, y, dout: _chosen((x <= y) | np.isnan(y), dout), multipliers=())
 _gradient("atan2", lambda x, y, dout: (dout * y / (x * x + y * y), -dout * x / (x * x + y * y)), linear=())
 _gradient("heaviside", lambda x, y, dout: (np.zeros_like(dout), dout * (x == 0)))
 
@@ -163,8 +160,8 @@ def _scale(x: Array, scale: Array, *, bias: float = 0.0, bias_after_scale: bool 
 
 
 def _scale_rule(call: Call) -> Rule:
-    passes = not call.attrs.get("bias") and _is_finite(call, 1)
-    return replace(_FIRST(call), linear=summing(call.tensor(0), {0}) if passes else ())
+    linear = () if call.attrs.get("bias") else summing(call.tensor(0), {0})
+    return replace(_FIRST(call), linear=linear, multipliers={1})
 
 
 def _cast_rule(call: Call) -> Rule:
@@ -174,9 +171,17 @@ def _cast_rule(call: Call) -> Rule:
     return replace(_FIRST(call), linear=linear, dtypes=[dtype])
 
 
+def _cast_bounded(call: Call) -> bool | set[int]:
+    """A cast keeps a bound, unless the new type has too short a range for it."""
+    is_small = call.tensor(0).dtype in ("bool", "int8", "uint8")
+    return is_small or (call.attrs["dtype"] not in SHORT_RANGE and {0})
+
+
 def _bound(bound: Array, x: Array) -> Any:
-    """A bound of clip, which Paddle keeps as a float even for integers."""
+    """A bound of clip, which Paddle keeps as a float even for integers. It fills in the type's limit."""
     least, greatest = limits_of(x.dtype)
+    if (cut := CUT_LIMITS.get(x.dtype.name)) and abs(bound) == bound.dtype.type(cut):
+        return x.dtype.type(greatest if bound > 0 else least)
     return x.dtype.type(min(max(bound.item(), least), greatest))
 
 
@@ -190,8 +195,8 @@ def _clip_grad(x: Array, dout: Array, low: Array, high: Array) -> Any:
 
 define("add_n", lambda terms: reduce(np.add, terms), _add_n_rule)
 define("scale", _scale, _scale_rule, fold=fold_integers)
-define("cast", lambda x, *, dtype: converted(x, dtype), _cast_rule, fold=fold_integers)
-define("clip", _clip, _FIRST)
+define("cast", lambda x, *, dtype: converted(x, dtype), _cast_rule, fold=fold_integers, bounded=_cast_bounded)
+define("clip", _clip, _FIRST, bounded={1, 2}, open_ended=True)
 define("clip_grad", _clip_grad, elementwise(2, linear=[{1}]))
 
 
@@ -219,9 +224,9 @@ define("masked_fill", lambda x, mask, value: np.where(mask, value.astype(x.dtype
 define(
     "masked_fill_grad",
     lambda x, mask, value, dout: _unbroadcast_all(_chosen(~mask, dout), (x, value)),
-    gradient_rule(_PLAIN, "x0 x1 x2 g0", "x0 x2"),
+    gradient_rule(_PLAIN, "x0 x1 x2 g0", "x0 x2", multipliers=()),
 )
-define("lerp", _lerp, _ADDITIVE)
+define("lerp", _lerp, amended(_ADDITIVE, multipliers={2}))
 define(
     "lerp_grad",
     lambda x, y, weight, _, dout: _unbroadcast_all((dout * (1 - weight), dout * weight), (x, y)),

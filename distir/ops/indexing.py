@@ -140,7 +140,7 @@ def _write_grad_rule(forward: RuleOf, index: int) -> RuleOf:
             operands,
             [dims, sized],
             reductions=dict.fromkeys(own),
-            linear=summing(grad, [len(operands) - 1]),
+            linear=summing(grad, [len(operands) - 1]) if "mul" not in call.attrs.get("reduce", "") else (),
             expanded=ahead.expanded,
             units={**ahead.units, **broadcast},
             dtypes=[grad.dtype, updates.dtype],

@@ -80,6 +80,7 @@ def _contraction(call: Call, first: int, transpose_x: bool, transpose_y: bool) -
         [x_batch + x_own, y_batch + y_own],
         [result],
         linear=summing(x, {0}, {1}),
+        multipliers=(first, first + 1) if inner == 1 else (),  # an outer product
         flops=2 * math.prod(nominal((inner, *_sizes(result)))),
     )
 
@@ -107,7 +108,7 @@ define("dot", lambda x, y: np.vecdot(conjugate(x), y), _dot_rule)
 define(
     "dot_grad",
     lambda x, y, dout: (dout[..., None] * conjugate(y), dout[..., None] * conjugate(x)),
-    gradient_rule(_dot_rule, "x0 x1 g0", "x0 x1"),
+    gradient_rule(_dot_rule, "x0 x1 g0", "x0 x1", multipliers=(0, 1)),
 )
 
 

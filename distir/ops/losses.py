@@ -69,7 +69,9 @@ def _nll_loss_rule(call: Call) -> Rule:
 
 define_formula("nll_loss", _nll_loss, _nll_loss_rule)
 define_formula(
-    "nll_loss_grad", _nll_loss_grad, gradient_rule(_nll_loss_rule, "x0 x1 x2 y1 g0", "x0", expanded=["d1"])
+    "nll_loss_grad",
+    _nll_loss_grad,
+    gradient_rule(_nll_loss_rule, "x0 x1 x2 y1 g0", "x0", expanded=["d1"], linear=()),
 )
 
 

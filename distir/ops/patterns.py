@@ -20,6 +20,10 @@ Linear = list[tuple[str, Collection[int]]]
 
 FOLD_LIMIT = 64
 """Constants of up to this many elements are known to rules, and made afresh wherever they are needed."""
+HUGE = 2.0**64
+"""A number from here up, such as the lowest float in a mask, stands in for infinity."""
+CUT_LIMITS = {"int32": 2.14748e09, "int64": 9.22337e18}
+"""The limits of these types, as pir text prints them."""
 _IN_CACHE = 1 << 15
 
 
@@ -135,6 +139,11 @@ def known(call: Call, index: int) -> tuple[Any, ...] | None:
         return None
 
 
+def is_bounded(tensor: Tensor) -> bool:
+    """Whether its type, or its being a constant, shows that a tensor holds nothing near infinity."""
+    return not tensor.is_float or (tensor.value is not None and all(abs(n) < HUGE for n in tensor.value))
+
+
 def shape_operand(call: Call, index: int) -> Shape:
     """The result shape that an operand spells out. Where that is no constant, the declared one."""
     return declared_shape(call) if known(call, index) is None else call.ints(index)
@@ -192,7 +201,11 @@ def moving(tensor: Tensor, group: Collection[int] = (0,)) -> Linear:
 
 
 def elementwise(
-    count: int | None = None, *, dtype: str | None = None, linear: Sequence[Collection[int]] = ()
+    count: int | None = None,
+    *,
+    dtype: str | None = None,
+    linear: Sequence[Collection[int]] = (),
+    multipliers: Collection[int] = (),
 ) -> RuleOf:
     """The rule of an op whose first `count` operands, or all, broadcast to its one result."""
 
@@ -200,7 +213,8 @@ def elementwise(
         tensors = [call.tensor(at) for at in range(len(call.operands) if count is None else count)]
         operands, result = broadcast(*(tensor.shape for tensor in tensors))
         passed = [entry for group in linear for entry in summing(tensors[min(group)], group)]
-        return Rule(operands, [result], linear=passed, dtypes=[dtype or tensors[0].dtype])
+        dtypes = [dtype or tensors[0].dtype]
+        return Rule(operands, [result], linear=passed, multipliers=multipliers, dtypes=dtypes)
 
     return rule
 
@@ -244,7 +258,8 @@ def gradient_rule(forward: RuleOf, operands: str, results: str, **fields: Any) -
     `operands` says what each operand is: "x1" the forward op's operand 1, "y0" its result 0, and "g0"
     the gradient of that. `results` names the forward operands whose gradients it gives, so matmul has
     `gradient_rule(rule, "x0 x1 g0", "x0 x1")`. The forward rule sees None for operands not named.
-    Pending sums in the "g" operands pass. `fields` replace those of the rule, as `expanded=()` does.
+    Pending sums in the "g" operands pass, and the other operands multiply them unless the forward op is
+    linear or a contraction. `fields` replace those of the rule, as `expanded=()` does.
     """
     roles = [(word[0], int(word[1:])) for word in operands.split()]
     wanted = [int(word[1:]) for word in results.split()]
@@ -269,11 +284,13 @@ def gradient_rule(forward: RuleOf, operands: str, results: str, **fields: Any) -
         kept = factors_in(dim for dims in leaves(ahead.results[:1]) for dim in dims)
         every = factors_in(dim for dims in leaves(ahead.operands) for dim in dims)
         needed = sum(slot is not None for slot in call.results) if call.results else len(wanted)
+        is_linear = bool(ahead.flops or ahead.linear) and not ahead.multipliers
         derived = Rule(
             [entry(kind, n) for kind, n in roles],
             [_sized(entry("x", n), inputs[n]) for n in wanted],
             reductions={factor: None for factor in every if ahead.addends and factor not in kept},
             linear=summing(leaves(call.operands[at] for at in seeds)[0], seeds),
+            multipliers=() if is_linear else [at for at in range(len(roles)) if at not in seeds],
             expanded=ahead.expanded,
             units=ahead.units,
             dtypes=[next((tensor.dtype for tensor in leaves([inputs[n]])), None) for n in wanted],

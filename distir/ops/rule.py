@@ -99,3 +99,12 @@ class Rule:
     """Result dtypes. The default is the `dtype` attribute, else that of the first operand."""
     flops: int | None = None
     """The work on one device. The default is one for each element of the largest tensor."""
+
+    @property
+    def moved(self) -> Collection[int] | None:
+        """The operands whose elements the op only picks or moves, if it does nothing else.
+
+        Only such an op lets both a maximum and a product through.
+        """
+        passed = dict(self.linear)
+        return passed["max"] if "max" in passed and "prod" in passed else None

@@ -1,12 +1,14 @@
 """Random ops. Each element is a hash of a key and its global coordinates, so no layout changes it.
 
-`prim.random_key` makes the key from the op's seed, its salt, the seed of the run and the number of times
-that the op has run. `prim.random` draws from it.
+`prim.random_key` makes the key, and `prim.random` draws from it. As in Paddle, an op with a seed of its own,
+other than 0, draws the same numbers whenever it runs, and the same as any op with that seed. Other keys come
+from the op's place in the program (its salt), the seed of the run and how often the op has run.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -31,9 +33,11 @@ _BLOCK = 1 << 14
 
 
 def _key(
-    seed_tensor: Array | None, *, seed: int = 0, salt: int = 0, run_seed: int = 0, call_index: int = 0
-) -> Array:
-    words = (seed if seed_tensor is None else ints(seed_tensor)[0], salt, run_seed, call_index)
+    seed_tensor: Array | None,
+    *, seed: int = 0, fix_seed: bool = False, salt: int = 0, run_seed: int = 0, call_index: int = 0,
+) -> Array:  # fmt: skip
+    own = ints(seed_tensor)[0] if seed_tensor is not None else seed if fix_seed else 0
+    words = (own, 0, 0, 0) if own else (0, salt, run_seed, call_index)
     return np.frombuffer(hashlib.blake2b(" ".join(map(str, words)).encode(), digest_size=16).digest(), "<i8")
 
 
@@ -92,10 +96,9 @@ define("prim.random", _random, _random_rule)
 def key_for(like: Term, seed_tensor: Term, seed: int, salt: int, run_seed: int, call_index: int) -> Term:
     """The key of a formula that works on `like`. An expansion leaves the last two numbers to the run."""
     if isinstance(like, Traced):
-        return like.then(
-            "prim.random_key", None if seed_tensor is None else seed_tensor.value, seed=seed, salt=salt
-        )
-    return _key(seed_tensor, seed=seed, salt=salt, run_seed=run_seed, call_index=call_index)
+        given = None if seed_tensor is None else seed_tensor.value
+        return like.then("prim.random_key", given, seed=seed, fix_seed=bool(seed), salt=salt)
+    return _key(seed_tensor, seed=seed, fix_seed=True, salt=salt, run_seed=run_seed, call_index=call_index)
 
 
 def _draw(key: Term, places: Sequence[Term], like: Term, distribution: str, dtype: Any) -> Term:
@@ -179,8 +182,27 @@ def _like_rule(call: Call) -> Rule:
     return Rule([dims], [dims], expanded=factors_in(dims))
 
 
-define_formula("bernoulli", _bernoulli, _like_rule)
+define_formula("bernoulli", _bernoulli, _like_rule, bounded=True)
 define_formula("poisson", _poisson, _like_rule)
+
+
+def _seed(*, seed: int = 0, salt: int = 0, run_seed: int = 0, call_index: int = 0) -> Array:
+    """A seed for other ops to share: the one given, or else a new one that is not 0."""
+    drawn = _key(None, salt=salt, run_seed=run_seed, call_index=call_index)[0] % (2**31 - 1) + 1
+    return np.array([seed or drawn], np.int32)
+
+
+def _randperm(*, n: int, salt: int = 0, run_seed: int = 0, call_index: int = 0) -> Array:
+    key = _key(None, salt=salt, run_seed=run_seed, call_index=call_index)
+    return np.argsort(_random(key, [np.arange(n)], None, distribution="uniform", dtype="float64"))
+
+
+define("seed", _seed, lambda call: Rule([], [(1,)], dtypes=["int32"]))
+define(
+    "randperm",
+    _randperm,
+    lambda call: Rule([], [(call.attrs["n"],)], dtypes=[call.attrs.get("dtype", "int64")]),
+)
 
 
 def _upscales(mode: str) -> bool:
@@ -200,13 +222,13 @@ def kept(key: Term, like: Term, rate: Term) -> Term:
 
 def _dropout(
     x: Term, seed_tensor: Term, p: Term,
-    *, is_test: bool = False, mode: str = "downgrade_in_infer", seed: int = 0, salt: int = 0,
-    run_seed: int = 0, call_index: int = 0,
+    *, is_test: bool = False, mode: str = "downgrade_in_infer", seed: int = 0, fix_seed: bool = False,
+    salt: int = 0, run_seed: int = 0, call_index: int = 0,
 ) -> tuple[Term, Term]:  # fmt: skip
     rate = _scalar(p, x.dtype)
     if is_test:
         return dropped(x, None, rate, mode), np.broadcast_to(np.uint8(1), x.shape)
-    keep = kept(key_for(x, seed_tensor, seed, salt, run_seed, call_index), x, rate)
+    keep = kept(key_for(x, seed_tensor, seed if fix_seed else 0, salt, run_seed, call_index), x, rate)
     return dropped(x, keep, rate, mode), keep
 
 
@@ -242,11 +264,11 @@ def _dropout_add_grad(
 
 def _dropout_add(
     x: Term, y: Term, seed_tensor: Term,
-    *, p: float, is_test: bool = False, mode: str = "upscale_in_train", seed: int = 0, salt: int = 0,
-    run_seed: int = 0, call_index: int = 0,
+    *, p: float, is_test: bool = False, mode: str = "upscale_in_train", seed: int = 0,
+    fix_seed: bool = False, salt: int = 0, run_seed: int = 0, call_index: int = 0,
 ) -> tuple[Term, Term]:  # fmt: skip
     """The second result is the key, from which the gradient draws the same mask."""
-    key = key_for(x, seed_tensor, seed, salt, run_seed, call_index)
+    key = key_for(x, seed_tensor, seed if fix_seed else 0, salt, run_seed, call_index)
     return _dropout_add_grad(key, x, p=p, is_test=is_test, mode=mode)[0] + y, key
 
 
@@ -268,3 +290,30 @@ def _dropout_add_grad_rule(call: Call) -> Rule:
 
 define_formula("fused_dropout_add", _dropout_add, _dropout_add_rule)
 define_formula("fused_dropout_add_grad", _dropout_add_grad, _dropout_add_grad_rule)
+
+
+def _drops_out(attrs: Mapping[str, Any]) -> bool:
+    """Whether a fused op applies dropout. These ops spell the rate in many ways, but all with that word."""
+    rates = (value for name, value in attrs.items() if "drop" in name and isinstance(value, Real))
+    return not attrs.get("is_test") and any(rate and not isinstance(rate, bool) for rate in rates)
+
+
+_DRAWING = """
+    binomial class_center_sample dirichlet dpsgd exponential_ gaussian_inplace graph_khop_sampler
+    graph_sample_neighbors gumbel_softmax multinomial nce random shuffle_batch standard_gamma tdm_sampler
+    top_p_sampling truncated_gaussian_random uniform_inplace uniform_random_batch_size_like
+    weighted_sample_neighbors
+"""
+_DROPPING = """
+    cudnn_lstm flash_attn_qkvpacked flash_attn_unpadded flash_attn_varlen_qkvpacked flashmask_attention
+    fused_attention fused_bias_dropout_residual_layer_norm fused_dot_product_attention fused_feedforward
+    fused_multi_transformer_ memory_efficient_attention pyramid_hash rnn
+"""
+# Only Paddle has kernels for these. They draw from its generator, so one rank runs each for all.
+for _name in _DRAWING.split():
+    define(_name, None, None, random=True)
+for _name in _DROPPING.split():
+    define(_name, None, None, random=_drops_out)
+define("rrelu", None, None, random=lambda attrs: not attrs.get("is_test"))
+for _name in ("fractional_max_pool2d", "fractional_max_pool3d"):
+    define(_name, None, None, random=lambda attrs: not attrs.get("random_u"))

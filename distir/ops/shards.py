@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from distir.errors import RunError
 from distir.layout import DYNAMIC, Shape, chunk
 from distir.ops.registry import define
 from distir.ops.rule import Rule
+from distir.runtime.elements import identity_of
 
 
 def _chunk(x: Any, *, parts: Sequence[int], dims: Sequence[int], picks: Sequence[int]) -> Any:
@@ -34,7 +33,7 @@ def _window(
     inside = x[(*(slice(max(at, 0), max(at + n, 0)) for at, n in zip(starts, shape)), ...)]
     if inside.shape == shape:
         return inside
-    result = np.zeros(shape, x.dtype)
+    result = identity_of(shape, x.dtype)
     result[tuple(slice(max(-at, 0), max(-at, 0) + n) for at, n in zip(starts, inside.shape))] = inside
     return result
 
@@ -50,7 +49,7 @@ def _term(
 ) -> Any:
     """A rank's term of a pending reduction: the identity, or `x` padded and times the fraction `scale`."""
     if not keep:
-        return np.full(shape or x.shape, identity, x.dtype)
+        return identity_of(shape or x.shape, x.dtype, identity)
     if scale[0] != scale[1]:
         x = x * scale[0] / scale[1]
     return _window(x, starts=starts, shape=shape) if shape else x

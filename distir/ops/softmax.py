@@ -45,6 +45,11 @@ def _softmax_rule(call: Call) -> Rule:
     return Rule([dims], [dims], expanded=factors_in(dims[axis : axis + 1]))
 
 
+def _weighted(weight: Term, x: Term) -> Term:
+    """`weight * x`, in which a weight of zero also cancels a masked logit."""
+    return weight * np.where(weight == 0, 0, x)
+
+
 def _cross_entropy(
     x: Term,
     label: Term,
@@ -65,13 +70,13 @@ def _cross_entropy(
     powers = np.exp(shifted)
     total = powers.sum(axes, keepdims=True)
     if soft_label:
-        sums = (label * shifted).sum(axes, keepdims=True), label.sum(axes, keepdims=True)
+        sums = _weighted(label, shifted).sum(axes, keepdims=True), label.sum(axes, keepdims=True)
         total, picked, weight = together(total, *sums)
     else:
         total, picked = together(total, take(shifted, label, ALONG, axis, ignore_index))
         weight = (label != ignore_index).astype(x.dtype)
     powers /= total
-    return powers, weight * np.log(total) - picked
+    return powers, _weighted(weight, np.log(total)) - picked
 
 
 def _cross_entropy_grad(
@@ -83,7 +88,8 @@ def _cross_entropy_grad(
     if not use_softmax:
         hits = spread(softmax, label, -grad, ALONG, axis, ignore_index)
         return hits / np.where(hits == 0, 1, softmax)
-    return put(softmax * np.where(label == ignore_index, 0, grad), label, -grad, ALONG, axis, ignore_index)
+    # The softmax of a row that is wholly masked is NaN, so an ignored row cannot just be multiplied by zero.
+    return put(np.where(label == ignore_index, 0, softmax * grad), label, -grad, ALONG, axis, ignore_index)
 
 
 def _cross_entropy_rule(call: Call) -> Rule:
@@ -92,6 +98,11 @@ def _cross_entropy_rule(call: Call) -> Rule:
     rows, classes = reduced_dims(dims, {axis}, keepdim=True), factors_in(dims[axis : axis + 1])
     label = dims if call.attrs.get("soft_label") else rows
     return Rule([dims, label], [dims, rows], reductions=dict.fromkeys(classes), expanded=classes)
+
+
+def _cross_entropy_grad_rule(call: Call) -> Rule:
+    rule = gradient_rule(_cross_entropy_rule, "x1 x0 g1", "x0")(call)
+    return rule if call.attrs.get("use_softmax", True) else replace(rule, linear=())  # it divides by x
 
 
 def _multi_label(
@@ -116,9 +127,8 @@ def _multi_label_grad(
     sum_multi_label_loss: bool = True,
 ) -> Term:
     shares = np.where(labels == ignore_index, 0, weights * grad)
-    return put(
-        softmax * shares.sum((shares.ndim - 1,), keepdims=True), labels, -shares, ALONG, -1, ignore_index
-    )
+    total = shares.sum((shares.ndim - 1,), keepdims=True)
+    return put(_weighted(total, softmax), labels, -shares, ALONG, -1, ignore_index)
 
 
 def _multi_label_rule(call: Call) -> Rule:
@@ -134,15 +144,20 @@ def _vocabulary_parallel_grad(softmax: Term, label: Term, grad: Term, *, ignore_
 
 
 # Each softmax has the shape of its input, so it stands for "x0" in the rule of the gradient.
-define_formula("softmax", _softmax, _softmax_rule)
+define_formula("softmax", _softmax, _softmax_rule, bounded=True)
 define_formula("softmax_grad", softmax_grad, gradient_rule(_softmax_rule, "x0 g0", "x0"))
 define_formula("log_softmax", _log_softmax, _softmax_rule)
 define_formula("log_softmax_grad", _log_softmax_grad, gradient_rule(_softmax_rule, "x0 g0", "x0"))
-define_formula("cross_entropy_with_softmax", _cross_entropy, _cross_entropy_rule)
+define_formula(
+    "cross_entropy_with_softmax",
+    _cross_entropy,
+    _cross_entropy_rule,
+    bounded=lambda call: call.attrs.get("use_softmax", True),
+)
 define_formula(
     "cross_entropy_with_softmax_grad",
     _cross_entropy_grad,
-    gradient_rule(_cross_entropy_rule, "x1 x0 g1", "x0"),
+    _cross_entropy_grad_rule,
 )
 # In a global program these see all the classes, so their ring, rank and nranks say nothing.
 define_formula("c_softmax_with_cross_entropy", _cross_entropy, _cross_entropy_rule)

@@ -41,13 +41,13 @@ def _define(
     slope: Kernel | None = None,
     reads: str = "x",
     rule: RuleOf = _FLOAT,
-    bounded: bool = False,
+    gentle: bool = False,
     **parts: Any,
 ) -> None:
     """An op and its gradient op, whose operands are those in `reads` (x, the result y) and then dy.
 
     `slope` is the derivative as a function of the former. A pending sum passes only one that is
-    `bounded`, since an infinite one would turn parts of opposite sign into NaN.
+    `gentle`, that is never infinite, since that would turn terms of opposite sign into NaN.
     """
     # Paddle declares integers for the exp or the log of integers, and then gives float32.
     define(name, kernel, rule, dtypes=_fractional if rule is _FLOAT else None, operand_count=1, **parts)
@@ -58,12 +58,14 @@ def _define(
     def gradient(*operands: Array, **attrs: Any) -> Any:
         return operands[-1] * conjugate(slope(*operands[:-1], **attrs))
 
-    linear = [{len(reads)}] if bounded else []
-    define(f"{name}_grad", gradient, elementwise(linear=linear), operand_count=len(reads) + 1, **parts)
+    # The slope of a bounded function is bounded only for the results that the function can give.
+    multipliers = {0} if parts.pop("bounded", False) and reads == "y" else ()
+    backward = elementwise(linear=[{len(reads)}] if gentle else [], multipliers=multipliers)
+    define(f"{name}_grad", gradient, backward, operand_count=len(reads) + 1, **parts)
 
 
 def _activation(name: str, kernel: Kernel, slope: Kernel, reads: str = "x", **parts: Any) -> None:
-    _define(name, kernel, slope, reads, _SAME, bounded=True, **parts)
+    _define(name, kernel, slope, reads, _SAME, gentle=True, **parts)
 
 
 def _step(name: str, kernel: Kernel) -> None:
@@ -96,19 +98,19 @@ def integer_power(x: Array, y: Any) -> Any:
     return np.where((y < 0) & (np.abs(x) != 1), 0, x ** np.abs(y)).astype(x.dtype)
 
 
-_define("abs", np.abs, lambda x: conjugate(np.sign(x)), rule=_REAL, bounded=True)
-_define("acos", np.arccos, lambda x: -1 / np.sqrt(1 - x * x))
+_define("abs", np.abs, lambda x: conjugate(np.sign(x)), rule=_REAL, gentle=True)
+_define("acos", np.arccos, lambda x: -1 / np.sqrt(1 - x * x), bounded=True)
 _define("acosh", np.arccosh, lambda x: 1 / np.sqrt(x * x - 1))
 _define("angle", np.angle, rule=_REAL)
-_define("asin", np.arcsin, lambda x: 1 / np.sqrt(1 - x * x))
+_define("asin", np.arcsin, lambda x: 1 / np.sqrt(1 - x * x), bounded=True)
 _define("asinh", np.arcsinh, lambda x: 1 / np.sqrt(x * x + 1))
-_define("atan", np.arctan, lambda x: 1 / (1 + x * x))
+_define("atan", np.arctan, lambda x: 1 / (1 + x * x), bounded=True)
 _define("atanh", np.arctanh, lambda x: 1 / (1 - x * x))
 _define("conj", conjugate, rule=elementwise(linear=[{0}]))
-_define("cos", np.cos, lambda x: -np.sin(x), bounded=True)
+_define("cos", np.cos, lambda x: -np.sin(x), gentle=True, bounded=True)
 _define("cosh", np.cosh, np.sinh)
 _define("digamma", special("digamma"), lambda x: special("polygamma")(1, x))
-_define("erf", special("erf"), lambda x: 2 / math.sqrt(math.pi) * np.exp(-x * x), bounded=True)
+_define("erf", special("erf"), lambda x: 2 / math.sqrt(math.pi) * np.exp(-x * x), gentle=True, bounded=True)
 _define("erfinv", special("erfinv"), lambda y: math.sqrt(math.pi) / 2 * np.exp(y * y), "y")
 _define("exp", np.exp, lambda y: y, "y")
 _define("expm1", np.expm1, lambda y: y + 1, "y")
@@ -127,13 +129,13 @@ _define("pow", _power, lambda x, *, y: y * _power(x, y=y - 1) if y else 0, rule=
 _define("real", np.real, rule=_REAL)
 _define("reciprocal", lambda x: 1 / x, lambda y: -y * y, "y")
 _define("rsqrt", lambda x: 1 / np.sqrt(x), lambda y: -0.5 * y * y * y, "y")
-_define("sign", np.sign, rule=_SAME)
-_define("sin", np.sin, np.cos, bounded=True)
+_define("sign", np.sign, rule=_SAME, bounded=True)
+_define("sin", np.sin, np.cos, gentle=True, bounded=True)
 _define("sinh", np.sinh, np.cosh)
 _define("sqrt", np.sqrt, lambda y: 0.5 / y, "y")
 _define("square", np.square, lambda x: 2 * x, rule=_SAME)
 _define("tan", np.tan, lambda x: 1 / np.cos(x) ** 2)
-_define("tanh", np.tanh, lambda y: 1 - y * y, "y", bounded=True)
+_define("tanh", np.tanh, lambda y: 1 - y * y, "y", gentle=True, bounded=True)
 _define("bitwise_not", np.invert, rule=_SAME)
 for _name in ("isfinite", "isinf", "isnan", "logical_not"):
     _define(_name, getattr(np, _name), rule=elementwise(dtype="bool"))
@@ -260,6 +262,7 @@ _activation(
     lambda x, *, slope, offset: np.clip(x * slope + offset, 0, 1),
     lambda y, *, slope: _either((y > 0) & (y < 1), slope, 0, y),
     "y",
+    bounded=True,
 )
 _activation(
     "hardswish",
@@ -279,14 +282,14 @@ _activation(
 _activation("logsigmoid", lambda x: -np.logaddexp(0, -x), lambda x: sigmoid(-x))
 _activation("mish", _mish, _mish_slope, extra_attrs=("lambda",))
 _activation("relu", lambda x: np.fmax(x, 0), lambda y: y > 0, "y")  # Paddle's takes NaN to 0
-_activation("relu6", lambda x: np.clip(x, 0, 6), lambda y: (y > 0) & (y < 6), "y")
+_activation("relu6", lambda x: np.clip(x, 0, 6), lambda y: (y > 0) & (y < 6), "y", bounded=True)
 _activation(
     "selu",
     lambda x, *, scale, alpha: scale * _elu(x, alpha=alpha),
-    lambda y, *, scale, alpha: np.where(y > 0, scale, y + scale * alpha),
+    lambda y, *, scale, alpha: np.where(y > 0, scale, np.maximum(y + scale * alpha, 0)),
     "y",
 )
-_activation("sigmoid", sigmoid, lambda y: y * (1 - y), "y")
+_activation("sigmoid", sigmoid, lambda y: y * (1 - y), "y", bounded=True)
 _activation("silu", _silu, _silu_slope, "xy")
 _activation("softplus", _softplus, _softplus_slope)
 _activation(
@@ -294,7 +297,7 @@ _activation(
     lambda x, *, threshold: x - np.clip(x, -threshold, threshold),
     lambda x, *, threshold: np.abs(x) > threshold,
 )
-_activation("softsign", lambda x: x / (1 + np.abs(x)), lambda x: 1 / (1 + np.abs(x)) ** 2)
+_activation("softsign", lambda x: x / (1 + np.abs(x)), lambda x: 1 / (1 + np.abs(x)) ** 2, bounded=True)
 _activation(
     "stanh",
     lambda x, *, scale_a, scale_b: scale_b * np.tanh(scale_a * x),

@@ -5,10 +5,22 @@ from functools import lru_cache
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
-from distir.layout import Shape, Tensor
+from distir.layout import Layout, Shape, Tensor
 from distir.planning.cuts import mask_of
 
 Pending = tuple[tuple[int, str], ...]
+
+SHORT_RANGE = frozenset({"float16", "float8_e4m3fn", "float8_e5m2"})
+"""The types in which a term can easily overflow although the sum does not."""
+WIDE = "float32"
+"""The type in which their terms are kept."""
+
+
+def has_wide_terms(dtype: str, layout: Layout) -> bool:
+    """Whether a tensor of this type and layout is held, and travels, as `WIDE`."""
+    return dtype in SHORT_RANGE and any(
+        kind in ("sum", "avg", "prod") for _, kind in layout.essential.pending
+    )
 
 
 class Terms(NamedTuple):

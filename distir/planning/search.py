@@ -12,6 +12,7 @@ from distir.planning.choices import Chooser, Menu, Side
 from distir.planning.cost import CostModel
 from distir.planning.elimination import Costs, Eliminator, Solution, Table
 from distir.planning.factors import Split
+from distir.planning.pending import WIDE, has_wide_terms
 from distir.planning.reshard import reshard_seconds
 
 FORBIDDEN = 1e40
@@ -173,6 +174,9 @@ class Search:
             pairs = source.layouts, target.layouts, tensor
             if pairs not in self._seconds:
                 seconds = reshard_seconds(tensor, source.layouts, target.layouts, self.cost)
+                if wide := [at for at, old in enumerate(source.layouts) if has_wide_terms(tensor.dtype, old)]:
+                    sums, as_wide = [source.layouts[at] for at in wide], Tensor(tensor.shape, WIDE)
+                    seconds[wide] = reshard_seconds(as_wide, sums, target.layouts, self.cost)
                 places = {layout: at for at, layout in enumerate(target.layouts)}
                 # A free step still costs a tick, so that none is taken for nothing.
                 changed = np.arange(len(places)) != np.array([[places.get(s, -1)] for s in source.layouts])

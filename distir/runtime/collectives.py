@@ -11,7 +11,7 @@ from distir.errors import RunError
 from distir.graph.nodes import Node, Value, leaves
 from distir.layout import DYNAMIC, Box, Layout, Mesh, Shape
 from distir.planning.exchange import Exchange
-from distir.runtime.elements import Array, dtype_named, finished, started
+from distir.runtime.elements import Array, dtype_named
 from distir.runtime.kernels import Env, Step, check_shape
 from distir.runtime.packing import Packing, Spans, bytes_of, joined, parted
 from distir.runtime.pieces import extents, index_of, whole_shape
@@ -116,12 +116,11 @@ def _all_reduce(node: Node, group: tuple[int, ...], rank: int) -> Collective:
     reduction, dtypes = node.attrs["reduce"], _dtypes(leaves(node.operands))
 
     def talk(arrays: list[Array]) -> Talk:
-        arrays = [started(array, reduction, len(group)) for array in arrays]
         data, sizes = joined(arrays), [array.nbytes for array in arrays]
         total = yield Request(
             "all_reduce", group, data, node, reduction=reduction, dtype=dtypes[0], sizes=sizes
         )
-        return [finished(a, reduction, len(group)) for a in parted(total, [a.shape for a in arrays], dtypes)]
+        return parted(total, [array.shape for array in arrays], dtypes)
 
     return talk
 
@@ -133,11 +132,11 @@ def _reduce_scatter(node: Node, group: tuple[int, ...], rank: int) -> Collective
 
     def talk(arrays: list[Array]) -> Talk:
         packing, chunks = _chunks(cuts, members, tuple([array.shape for array in arrays]), dtypes, True)
-        data = packing.pack([started(array, reduction, len(group)) for array in arrays])
+        data = packing.pack(arrays)
         total = yield Request(
             "reduce_scatter", group, data, node, packing.spans, _NO_SPANS, reduction, dtypes[0]
         )
-        return [finished(array, reduction, len(group)) for array in parted(total, chunks[me], dtypes)]
+        return parted(total, chunks[me], dtypes)
 
     return talk
 

@@ -1,4 +1,4 @@
-"""Element types: their NumPy dtypes, their reductions, and when two results count as the same."""
+"""Element types: their NumPy dtypes and their reductions."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -20,12 +20,6 @@ REDUCERS: dict[str, np.ufunc] = {
     "any": np.logical_or, "all": np.logical_and,
 }  # fmt: skip
 
-TOLERANCES = {
-    "float8_e5m2": 0.5, "float8_e4m3fn": 0.25, "bfloat16": 5e-2, "float16": 1e-2,
-    "float32": 1e-4, "complex64": 1e-4, "float64": 1e-9, "complex128": 1e-9,
-}  # fmt: skip
-"""The relative error that summing in another order may cause. Other types are exact."""
-
 
 @cache
 def dtype_named(name: str) -> np.dtype[Any]:
@@ -46,46 +40,30 @@ def widened(array: Array) -> Array:
     return array.astype(np.float32) if name_of(array.dtype) in NARROW else array
 
 
-def combined(parts: Sequence[Array], reduction: str) -> Array:
-    """Reduce parts in order. An "avg" is left as a sum, for `finished` to divide."""
-    total = widened(parts[0])
-    for part in parts[1:]:
-        total = REDUCERS[reduction](total, widened(part))
-    return np.asarray(total, parts[0].dtype)
+def identity_of(shape: Sequence[int], dtype: np.dtype[Any], number: int = 0) -> Array:
+    """Terms that change no sum (`number` is 0) or no product (1). Adding +0 would turn -0 into +0."""
+    is_signed_zero = number == 0 and dtype.kind not in "biu"
+    return np.full(shape, (-0j if dtype.kind == "c" else -0.0) if is_signed_zero else number, dtype)
 
 
-def _headroom(dtype: np.dtype[Any], count: int) -> int:
-    """A power of two by which the terms of a mean are divided first, where their sum could overflow."""
-    return 1 << (count - 1).bit_length() if dtype == np.float16 else 1
+def combined(terms: Sequence[Array], reduction: str) -> Array:
+    """The reduction of terms, taken in order and rounded once. Every backend reduces by this."""
+    dtype = terms[0].dtype
+    if reduction == "avg" and dtype.kind != "b":
+        return np.asarray(_mean(terms), dtype)
+    reducer, total = REDUCERS[reduction], widened(terms[0])
+    for at, term in enumerate(terms[1:]):
+        total = np.asarray(reducer(total, widened(term), out=total if at else None))
+    return np.asarray(total, dtype)
 
 
-def started(part: Array, reduction: str, count: int) -> Array:
-    """A term as it enters a reduction."""
-    scale = _headroom(part.dtype, count) if reduction == "avg" else 1
-    return part if scale == 1 else np.asarray(widened(part) / scale, part.dtype)
-
-
-def finished(total: Array, reduction: str, count: int) -> Array:
-    if reduction != "avg" or total.dtype.kind == "b":
-        return total
-    if total.dtype.kind in "iu":
-        return np.asarray(total // count, total.dtype)
-    return np.asarray(widened(total) / (count / _headroom(total.dtype, count)), total.dtype)
-
-
-def differing(got: Array, want: Array, tolerance: float | None = None) -> Array:
-    """Which elements differ. NaN equals NaN, and integers must be exact.
-
-    An element may be off by `tolerance` times the sum of its own size and of a typical element's,
-    since a small result of cancellation carries the rounding error of its large terms.
-    """
-    name = name_of(want.dtype)
-    if name not in TOLERANCES:
-        return np.asarray(got != want)
-    got, want = widened(got), widened(want)
-    if np.array_equal(got, want):
-        return np.zeros(want.shape, bool)
-    relative = TOLERANCES[name] if tolerance is None else tolerance
-    sizes = np.abs(want[np.isfinite(want) & (want != 0)])
-    typical = max(1.0, float(np.median(sizes))) if sizes.size else 1.0
-    return np.asarray(~np.isclose(got, want, relative, relative * typical, equal_nan=True))
+def _mean(terms: Sequence[Array]) -> Any:
+    """The sum of the terms need not fit in their type. Integers are rounded down."""
+    count, kind = len(terms), terms[0].dtype.kind
+    if kind in "iu":
+        quotients, remainders = zip(*(np.divmod(term.astype(f"{kind}8"), count) for term in terms))
+        return sum(quotients) + sum(remainders) // count
+    total = combined([term.astype(np.complex128 if kind == "c" else np.float64) for term in terms], "sum")
+    for part in (total.real, total.imag) if kind == "c" else (total,):  # complex division loses a -0
+        part /= count
+    return total

@@ -75,6 +75,12 @@ class _Body(NamedTuple):
         return results
 
 
+def _is_literal(node: Node) -> bool:
+    """Whether a node makes a constant from its attributes. A constant that is received is not made here."""
+    is_known = not node.operands and leaves(node.results)[0].tensor.value is not None
+    return is_known and not node.name.startswith("comm.")
+
+
 class Routine:
     """A block, ready to run on `rank` any number of times. An op without a kernel is refused here."""
 
@@ -121,7 +127,7 @@ class Routine:
             kept = live.intersection(results)
             if node.name in OUTPUT_NAMES and not kept:
                 continue
-            if kept and not node.operands and results[0].tensor.value is not None and not self._watch:
+            if kept and _is_literal(node) and not self._watch:
                 self._fold(node, kept)
                 continue
             dead = [value for value in dict.fromkeys(uses(node)) if value in own and value not in live]

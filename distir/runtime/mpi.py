@@ -1,4 +1,9 @@
-"""The MPI backend: one process a rank, with each request handed to one of MPI's own collectives."""
+"""The MPI backend: one process a rank, with each request handed to MPI's own collectives.
+
+MPI only moves bytes. Its reductions round after each pair of terms and in an order of their own, may drop
+a NaN, and in Open MPI saturate small integers. So terms are brought together and reduced as the simulator
+reduces them, which gives the same bits.
+"""
 
 import json
 import os
@@ -7,7 +12,7 @@ import sys
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -15,9 +20,9 @@ from mpi4py import MPI
 from threadpoolctl import ThreadpoolController
 
 from distir.errors import DistirError, Location, RunError
-from distir.layout import DYNAMIC
+from distir.layout import DYNAMIC, chunk
 from distir.runtime.collectives import NOTHING, Request, share_shapes
-from distir.runtime.elements import NARROW, Array, combined, dtype_named, name_of
+from distir.runtime.elements import Array, combined, dtype_named
 from distir.runtime.manifest import Port
 from distir.runtime.memory import Need, require_memory
 from distir.runtime.packing import Spans, bytes_of, parted
@@ -31,26 +36,12 @@ _DATA, _FAILED = 0, 1
 """The tags of messages between two ranks."""
 _RING_BLOCK = 1 << 15
 """MPICH's Allgatherv passes long pieces round in blocks of this size. Sending each whole is faster."""
+_GATHERED_BYTES = 1 << 16
+"""Up to this many bytes of terms, an all-reduce is one all-gather, since latency outweighs the traffic."""
 _GRACE_SECONDS = 0.25
 """How long a failed rank listens for others that failed with it, and then lets its message drain."""
 _STRAGGLER_SECONDS = 5.0
 """How long it waits for another rank to end the job before it does so itself."""
-
-
-@cache
-def _reducer(reduction: str, dtype: np.dtype[Any]) -> tuple[MPI.Datatype, MPI.Op]:
-    """MPI's own where it means what NumPy does. It has no 16-bit floats, and its max may drop a NaN."""
-    ops = {"sum": MPI.SUM, "avg": MPI.SUM, "prod": MPI.PROD}
-    if dtype.kind in "iu":
-        ops |= {"max": MPI.MAX, "min": MPI.MIN}
-    if reduction in ops and dtype.kind != "b" and name_of(dtype) not in NARROW:
-        return MPI.Datatype.fromcode(dtype.char), ops[reduction]
-
-    def reduce(theirs: Any, ours: Any, _: MPI.Datatype) -> None:
-        total = np.frombuffer(ours, dtype)
-        total[...] = combined([np.frombuffer(theirs, dtype), total], reduction)
-
-    return MPI.BYTE.Create_contiguous(dtype.itemsize).Commit(), MPI.Op.Create(reduce, commute=True)
 
 
 def _spanned(buffer: Array, spans: Spans) -> Any:
@@ -72,16 +63,42 @@ def _all_gather(data: Array, reply: Array, spans: Spans, comm: MPI.Intracomm) ->
         comm.Alltoallv(_spanned(data, Spans((data.size,) * n, (0,) * n, data.size)), _spanned(reply, spans))
 
 
+def _reduced(terms: Array, request: Request) -> Array:
+    """The reduction of a buffer that holds every member's term."""
+    rows = terms.view(request.dtype).reshape(len(request.group), -1) if terms.size else [terms]
+    return bytes_of(combined(list(rows), request.reduction))
+
+
+def _reduce_scatter(request: Request, spans: Spans, comm: MPI.Intracomm) -> Array:
+    arriving = _even(spans.counts[comm.rank], comm.size)
+    terms = np.empty(arriving.size, np.uint8)
+    comm.Alltoallv(_spanned(request.data, spans), _spanned(terms, arriving))
+    return _reduced(terms, request)
+
+
+@lru_cache(1024)
+def _shares(elements: int, item_size: int, members: int) -> Spans:
+    chunks = (chunk(0, elements, members, member) for member in range(members))
+    return Spans.consecutive([(stop - start) * item_size for start, stop in chunks])
+
+
+def _all_reduce(request: Request, comm: MPI.Intracomm) -> Array:
+    data, item_size, members = request.data, request.dtype.itemsize, len(request.group)
+    if data.size * members <= _GATHERED_BYTES:
+        terms = np.empty(data.size * members, np.uint8)
+        comm.Allgather([data, MPI.BYTE], [terms, MPI.BYTE])
+        return _reduced(terms, request)
+    spans, reply = _shares(data.size // item_size, item_size, members), np.empty(data.size, np.uint8)
+    _all_gather(_reduce_scatter(request, spans, comm), reply, spans, comm)
+    return reply
+
+
 def _answer(request: Request, comm: MPI.Intracomm) -> Array:
     kind, data = request.kind, request.data
     if kind == "all_reduce":
-        reply, (datatype, op) = np.empty(data.size, np.uint8), _reducer(request.reduction, request.dtype)
-        comm.Allreduce([data, datatype], [reply, datatype], op)
+        reply = _all_reduce(request, comm)
     elif kind == "reduce_scatter":
-        counts, (datatype, op) = request.sent.counts, _reducer(request.reduction, request.dtype)
-        reply = np.empty(counts[comm.rank], np.uint8)
-        elements = [count // request.dtype.itemsize for count in counts]
-        comm.Reduce_scatter([data[: sum(counts)], datatype], [reply, datatype], elements, op)
+        reply = _reduce_scatter(request, request.sent, comm)
     elif kind == "all_gather":
         reply = np.empty(request.received.size, np.uint8)
         _all_gather(data, reply, request.received, comm)

@@ -7,7 +7,8 @@ import numpy as np
 
 from distir.errors import RunError
 from distir.layout import DYNAMIC, Box, Layout, Shape
-from distir.runtime.elements import Array, combined, differing, finished, started
+from distir.runtime.comparison import differing
+from distir.runtime.elements import Array, combined, identity_of
 
 _SMALL = 64
 """Elements below this size can be doubled, negated and stepped by one in every signed type."""
@@ -44,14 +45,16 @@ def _part(whole: Array, reduction: str, member: int) -> Any:
             return -whole if signed else whole
         return np.full_like(whole, -1 if signed and member == 1 else 1)
     if member > 1 or not signed:
-        return np.zeros_like(whole) if reduction == "sum" and member else whole
+        return identity_of(whole.shape, whole.dtype) if reduction == "sum" and member else whole
     small = (np.abs(whole) < _SMALL) & (whole.real > -_SMALL)  # abs of the lowest integer is negative
     if reduction in ("max", "min"):
         return whole if member else np.where(small, whole + (1 if reduction == "min" else -1), whole)
-    moved = np.where(small, whole, np.zeros_like(whole))
+    moved = small & (whole != 0)
     if member == 0:
-        return whole + moved
-    return -moved if reduction == "sum" else whole - moved
+        return np.where(moved, whole + whole, whole)
+    if reduction == "avg":
+        return np.where(moved, np.zeros_like(whole), whole)
+    return np.where(moved, -whole, identity_of((), whole.dtype))
 
 
 def first_replicas(layout: Layout) -> list[int]:
@@ -102,8 +105,5 @@ def assemble(pieces: Mapping[int, Array], layout: Layout, what: str) -> Array:
 def _reduced(parts: list[Array], layout: Layout) -> Array:
     for axis, reduction in reversed(layout.pending):
         n = layout.mesh.shape[axis]
-        parts = [started(part, reduction, n) for part in parts]
-        parts = [
-            finished(combined(parts[at : at + n], reduction), reduction, n) for at in range(0, len(parts), n)
-        ]
+        parts = [combined(parts[at : at + n], reduction) for at in range(0, len(parts), n)]
     return parts[0]

@@ -1,18 +1,22 @@
 """`distir.run`, and `distir.Session` for a program that is run many times."""
 
+import hashlib
 import math
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, Self, TypeVar
+from difflib import get_close_matches
+from numbers import Integral
+from typing import Any, Protocol, Self, TypeVar, runtime_checkable
+from weakref import finalize
 
 import numpy as np
 
-from distir.errors import DistirError, RunError
+from distir.errors import RunError
 from distir.graph.nodes import Block
 from distir.runtime.collectives import Request
-from distir.runtime.elements import Array
+from distir.runtime.elements import Array, dtype_named
 from distir.runtime.feeding import Source, checked, cut, dynamic_extent, listed
-from distir.runtime.interpreter import Routine, Watch, quietly
+from distir.runtime.interpreter import Results, Routine, Watch, quietly
 from distir.runtime.manifest import Port
 from distir.runtime.memory import Need, need_of, size_of
 from distir.runtime.program import Program, Runnable, program_of
@@ -28,6 +32,7 @@ BACKENDS = ("sim", "mpi")
 KERNELS = ("numpy", "paddle")
 
 
+@runtime_checkable
 class Backend(Protocol):
     """Hosts ranks, and answers their requests."""
 
@@ -86,7 +91,9 @@ def _on_kernels(block: Block, kernels: str, program: Program) -> Block:
 class Session:
     """A program whose steps, groups and weights are prepared once. Call it with the other inputs.
 
-    Under MPI, every process makes the session and calls its methods in the same order.
+    It is a training loop's state: an input that a call overwrites stays on its ranks for the next call, and
+    each call draws new random numbers. Under MPI, every process makes the session and calls its methods
+    in the same order.
     """
 
     def __init__(
@@ -98,8 +105,10 @@ class Session:
         kernels: str = "numpy",
         watch: Watch | None = None,
     ) -> None:
-        self._backend = open_backend(backend) if isinstance(backend, str) else backend
-        self._reserved = -1
+        self._backend = backend if isinstance(backend, Backend) else open_backend(backend)
+        self._reserved, self._seed = -1, 0
+        # Whoever opened a backend closes it. Ours is closed with the session, even one that is just dropped.
+        self._close = finalize(self, self._backend.close if self._backend is not backend else lambda: None)
         try:
             with self._backend.together(), paused_gc():
                 loaded = program_of(program)
@@ -112,45 +121,55 @@ class Session:
                 ]
                 waits = {rank: list(meetings(graph, rank)) for rank, graph in graphs.items()}
                 self._holders = self._find_holders()
-                self._bound = self._cut(self._check({**loaded.weights(), **(weights or {})}))
+                given = {**self._known(loaded.weights()), **_by_name({} if weights is None else weights)}
+                self._bound = self._cut(self._check(given))
             self._backend.connect(waits)
-        except DistirError:
+        except BaseException:
             self.close()
             raise
 
     def __call__(
-        self, inputs: Mapping[str, Any], *, state: bool = False, seed: int = 0, everywhere: bool = False
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        state: bool = False,
+        seed: int | None = None,
+        everywhere: bool = False,
     ) -> dict[str, Array]:
         """The global outputs and, with `state`, the final values of the inputs that were overwritten.
 
         Under MPI only the first process gets them, and the others an empty dict, unless `everywhere`.
+        A `seed` starts the random numbers afresh; without one they go on from the last call.
         """
         shards = self.run_shards(self.scatter(inputs), state=state, seed=seed)
         return self.gather(shards, state=state, everywhere=everywhere)
 
     def scatter(self, inputs: Mapping[str, Any]) -> Shards:
-        """The hosted ranks' pieces of global inputs. Names that the program does not have are ignored."""
+        """The hosted ranks' pieces of global inputs."""
         with self._backend.together():
             sources = self._check(inputs)
-            given = sources.keys() | self._bound.keys()
-            if missing := [name for name in self.manifest.inputs if name not in given]:
-                unknown = [name for name in inputs if name not in sources]
-                raise RunError(
-                    f"missing input{'s' * (len(missing) > 1)}: {listed(missing)}"
-                    + (f"; the program has no input named {listed(unknown)}" if unknown else "")
-                )
+            self._require_all(sources)
             pieces = self._cut(sources)
         return {
             rank: {name: each[rank] for name, each in pieces.items() if rank in each} for rank in self.ranks
         }
 
     def run_shards(
-        self, shards: Mapping[int, Mapping[str, Array]], *, state: bool = False, seed: int = 0
+        self, shards: Mapping[int, Mapping[str, Array]], *, state: bool = False, seed: int | None = None
     ) -> Shards:
         """From pieces of the inputs to pieces of the outputs, with no more traffic than the program's."""
-        starts = {routine.rank: self._start(routine, shards, state, seed) for routine in self._routines}
+        if not self._close.alive:
+            raise RunError("the session is closed")
+        seed = self._seed if seed is None else seed
+        starts = {routine.rank: self._start(routine, shards, seed) for routine in self._routines}
         with quietly():
-            return self._backend.run(starts)
+            results = self._backend.run(starts)
+        self._seed = _next_seed(seed)
+        for name in self.manifest.state:
+            self._bound.setdefault(name, {})  # also where another process holds all of it
+        for rank, own in results.items():
+            self._carry(rank, own)
+        return {rank: own.outputs | own.state if state else own.outputs for rank, own in results.items()}
 
     def gather(
         self, shards: Mapping[int, Mapping[str, Array]], *, state: bool = False, everywhere: bool = False
@@ -161,14 +180,18 @@ class Session:
             for name, port in (
                 self.manifest.outputs | self.manifest.state if state else self.manifest.outputs
             ).items():
-                pieces = {rank: own[name] for rank, own in shards.items() if rank in port.layout.mesh}
+                try:
+                    pieces = {rank: shards[rank][name] for rank in self.ranks if rank in port.layout.mesh}
+                except (LookupError, TypeError):
+                    self._backend.abandon(error := RunError(f"a piece of {name!r} is missing"))
+                    raise error from None
                 if (whole := self._backend.gather(name, port, pieces, everywhere)) is not None:
                     # What is read-only is shared with an input, a constant or another rank.
                     outputs[name] = whole if whole.flags.carray else np.array(whole, order="C")
         return outputs
 
     def close(self) -> None:
-        self._backend.close()
+        self._close()
 
     def __enter__(self) -> Self:
         return self
@@ -177,17 +200,39 @@ class Session:
         self.close()
 
     def _start(
-        self, routine: Routine, shards: Mapping[int, Mapping[str, Array]], state: bool, seed: int
-    ) -> Generator[Request, Array, dict[str, Array]]:
-        rank, own = routine.rank, shards.get(routine.rank, {})
+        self, routine: Routine, shards: Mapping[int, Mapping[str, Array]], seed: int
+    ) -> Generator[Request, Array, Results]:
+        """A rank's run. Its arguments are checked as part of it, so that a fault ends the other ranks too."""
+        rank = routine.rank
+        if not isinstance(seed, Integral):
+            raise RunError(f"a seed is an integer, not {seed!r:.60}")
+        if not isinstance(shards, Mapping) or not all(isinstance(key, Integral) for key in shards):
+            raise RunError("expected the pieces of each rank, as `scatter` gives them")
+        own = _by_name(shards.get(rank, {}))
+        self._require_known(own)
+        for name, piece in own.items():
+            dtype = self.manifest.inputs[name].tensor.dtype
+            if not isinstance(piece, np.ndarray) or piece.dtype != dtype_named(dtype):
+                raise RunError(f"a piece of {name!r} must be an array of {dtype}, as `scatter` gives")
+        if (
+            self.manifest.state
+        ):  # so that `_carry` can tell a result that is only a view of the caller's array
+            own = {name: _read_only(piece.view()) for name, piece in own.items()}
         try:
             feeds = {
                 name: own[name] if name in own else self._bound[name][rank] for name in routine.input_names
             }
         except KeyError as error:
             raise RunError(f"missing input: {error}") from None
-        results = yield from routine.start(feeds, seed)
-        return results.outputs | results.state if state else results.outputs
+        return (yield from routine.start(feeds, int(seed)))
+
+    def _carry(self, rank: int, results: Results) -> None:
+        """Keep a rank's overwritten inputs for the next call, out of the caller's reach."""
+        for name, piece in results.state.items():
+            results.state[name] = _read_only(piece if piece.flags.writeable else piece.copy())
+            self._bound[name][rank] = results.state[name]
+        if results.state:  # an output may share its memory with the state
+            results.outputs.update({name: piece.copy() for name, piece in results.outputs.items()})
 
     def _find_holders(self) -> dict[str, list[int]]:
         """The hosted ranks that read each input. The programs must be those of the manifest."""
@@ -207,9 +252,35 @@ class Session:
                     raise RunError(f"rank {routine.rank} lacks the output {listed(lacking)} of the manifest")
         return holders
 
+    def _known(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: inputs[name] for name in inputs if name in self.manifest.inputs}
+
+    def _require_known(self, names: Iterable[str]) -> None:
+        if unknown := [name for name in names if name not in self.manifest.inputs]:
+            near = get_close_matches(str(unknown[0]), self.manifest.inputs, n=3, cutoff=0)
+            raise RunError(
+                f"the program has no input named {listed(unknown)}; the nearest are {listed(near)}"
+            )
+
+    def _require_all(self, names: Collection[str]) -> None:
+        lacking = (name for name in self.manifest.inputs if name not in names)
+        if missing := [name for name in lacking if name not in self._bound]:
+            unknown = [name for name in names if name not in self.manifest.inputs]
+            raise RunError(
+                f"missing input{'s' * (len(missing) > 1)}: {listed(missing)}"
+                + (f"; the program has no input named {listed(unknown)}" if unknown else "")
+            )
+
+    def select(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of many arrays, such as a checkpoint's, that the program takes. None may be missing."""
+        with self._backend.together():
+            self._require_all(_by_name(inputs))
+            return self._known(inputs)
+
     def _check(self, inputs: Mapping[str, Any]) -> dict[str, Source]:
+        self._require_known(_by_name(inputs))
         ports = self.manifest.inputs
-        sources = {name: checked(name, inputs[name], ports[name].tensor) for name in inputs if name in ports}
+        sources = {name: checked(name, inputs[name], ports[name].tensor) for name in inputs}
         self.reserve(dynamic_extent(sources, ports))
         return sources
 
@@ -229,6 +300,22 @@ class Session:
             }
 
 
+def _by_name(arrays: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(arrays, Mapping):
+        raise RunError(f"expected a dict of arrays by name, not a {type(arrays).__name__}")
+    return arrays
+
+
+def _read_only(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
+def _next_seed(seed: int) -> int:
+    """The seed of the call after one with this seed. Not `seed + 1`, which another run may start from."""
+    return int.from_bytes(hashlib.blake2b(str(seed).encode(), digest_size=8).digest())
+
+
 def run(
     program: Runnable,
     inputs: Mapping[str, Any],
@@ -241,7 +328,8 @@ def run(
 ) -> dict[str, Array]:
     """Run a plan or a partitioned folder on all its ranks, or a module on one device.
 
-    Inputs and outputs are global arrays, by name. See `Session` for the options.
+    Inputs and outputs are global arrays, by name; names that the program lacks are ignored. See `Session`
+    for the options.
     """
     with Session(program, backend=backend, kernels=kernels) as session:
-        return session(inputs, state=state, seed=seed, everywhere=everywhere)
+        return session(session.select(inputs), state=state, seed=seed, everywhere=everywhere)

@@ -47,7 +47,7 @@ def simulate(
 
     simulator = Simulator()
     session = Session(program, backend=simulator)
-    shards = session.run_shards(session.scatter(inputs), state=state, seed=seed)
+    shards = session.run_shards(session.scatter(session.select(inputs)), state=state, seed=seed)
     return Simulation(
         session.gather(shards, state=state), shards, {rank: simulator.traffic[rank] for rank in session.ranks}
     )

@@ -21,7 +21,8 @@ from distir.graph.nodes import (
 )
 from distir.layout import DYNAMIC, Layout
 from distir.layout.placement import IDENTITIES
-from distir.runtime.elements import Array, differing
+from distir.runtime.comparison import differing
+from distir.runtime.elements import Array, identity_of
 from distir.runtime.kernels import CALLS, SEED, Env, Step, check_shape
 from distir.runtime.pieces import assemble, index_of
 
@@ -62,7 +63,7 @@ def _term(whole: Array, layout: Layout, rank: int) -> Array:
     """A rank's piece as a reshard makes it: all terms of a sum or product but the first are the identity."""
     piece, coordinate = whole[index_of(layout.box(whole.shape, rank))], layout.mesh.coordinate(rank)
     fills = [IDENTITIES[kind] for axis, kind in layout.pending if coordinate[axis] and kind in IDENTITIES]
-    return np.full_like(piece, fills[-1]) if fills else np.asarray(piece)
+    return identity_of(piece.shape, piece.dtype, fills[-1]) if fills else np.asarray(piece)
 
 
 def _pieces(node: Node, arrays: list[Any]) -> PerRank:

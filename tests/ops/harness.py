@@ -8,6 +8,7 @@ Operands are as `distir.check_op` takes them. Setting DISTIR_ALL_SPLITS checks e
 and not just a sample.
 """
 
+import itertools
 import os
 import zlib
 from collections import Counter
@@ -18,6 +19,8 @@ import pytest
 from distir.passes.checker import evaluate, node_of
 
 import distir
+from distir.graph.nodes import leaves
+from distir.ops.analysis import call_of, rule_of
 from distir.ops.shape_only import SHAPE_ONLY
 from distir.runtime.elements import dtype_named
 
@@ -98,6 +101,45 @@ def blank(operand):
     )
 
 
+def check_infinities(case):
+    """Where a rule lets a sum through, no infinity or zero in another operand may turn its terms into NaN.
+
+    Contractions, which state their flops, may regroup infinite products.
+    """
+    rule = rule_of(call_of(node_of(case.name, case.operands, case.attrs)[0]))
+    floating = [at for at, x in enumerate(case.operands) if isinstance(x, np.ndarray) and x.dtype.kind == "f"]
+
+    def results(operands, summed, weight):
+        scaled = [
+            np.multiply(x, weight) if at in summed and at in floating else x for at, x in enumerate(operands)
+        ]
+        return leaves(run(case.name, *scaled, **case.attrs))
+
+    for kind, summed in rule.linear if rule and not rule.flops else ():
+        others = {*floating} - {*summed} if kind == "sum" else ()
+        for at, extreme in itertools.product(others, (np.inf, -np.inf, 0)):
+            if extreme and (at in rule.multipliers or case.name.startswith("roi_align")):  # boxes are places
+                continue
+            operands = list(case.operands)
+            operands[at] = operands[at].copy()
+            operands[at].flat[:1] = extreme
+            with np.errstate(all="ignore"):
+                for whole, first, second in zip(*(results(operands, summed, w) for w in (1, 2, -1))):
+                    assert not np.any(np.isnan(first + second) & ~np.isnan(whole)), (
+                        f"operand {at} has {extreme}"
+                    )
+
+
+def with_negative_zeros(case):
+    """The operands, with some -0 among those that the op only moves, whose sign `check_op` then follows."""
+    rule = rule_of(call_of(node_of(case.name, case.operands, case.attrs)[0]))
+    operands = list(case.operands)
+    for at in (rule and rule.moved) or ():
+        if isinstance(x := operands[at], np.ndarray) and x.dtype.kind == "f":
+            operands[at] = np.where(np.arange(x.size).reshape(x.shape) % 5 == 0, x.dtype.type(-0.0), x)
+    return operands
+
+
 def check(case):
     """Compare the kernel with `expect`, if that is given, and every split with the kernel."""
     if case.expect is not None:
@@ -112,7 +154,10 @@ def check(case):
         np.testing.assert_equal(
             run(case.name, *blanked, **case.attrs), run(case.name, *case.operands, **case.attrs)
         )
-    return distir.check_op(case.name, *case.operands, dynamic=case.dynamic, sample=_SAMPLE, **case.attrs)
+    check_infinities(case)
+    return distir.check_op(
+        case.name, *with_negative_zeros(case), dynamic=case.dynamic, sample=_SAMPLE, **case.attrs
+    )
 
 
 class Gradient(NamedTuple):

@@ -1,23 +1,22 @@
 """What the core rules refuse: pending reductions that do not commute, and operands that do not fit."""
 
 import pytest
+from distir.passes.kinds import Kind
 
 from distir.errors import CompileError
 from distir.graph.builder import NodeBuilder
 from distir.graph.nodes import Value
-from distir.layout import Tensor
-from distir.ops.analysis import call_of, factors_of, rule_of
+from distir.layout import Mesh, Tensor
 
 
 def tensor(*shape, dtype="float32"):
     return Value(Tensor(shape, dtype))
 
 
-def factors(name, operands, attrs):
+def factors(name, operands, attrs, bounded=()):
     builder = NodeBuilder()
     builder.multi(name, *operands, **attrs)
-    call = call_of(builder.nodes[-1])
-    return factors_of(call, rule_of(call))
+    return Kind(builder.nodes[-1], Mesh([0, 1])).with_bounded(bounded).factors
 
 
 X, INTEGERS, FLAGS = tensor(4, 4), tensor(4, 4, dtype="int64"), tensor(4, 4, dtype="bool")
@@ -31,6 +30,9 @@ SUMS = {"sum", "avg"}
         ("scale", (X, 2.0), {"bias": 10.0}, set()),
         ("scale", (X, float("inf")), {"bias": 0.0}, set()),
         ("scale", (X, tensor(1)), {"bias": 0.0}, set()),
+        ("scale", (X, -3.4e38), {"bias": 0.0}, set()),
+        ("multiply", (X, X), {}, set()),  # either may be a mask of minus infinity
+        ("multiply", (INTEGERS, INTEGERS), {}, {"sum"}),
         ("scale", (INTEGERS, 2.0), {"bias": 0.0}, {"sum"}),
         ("divide", (X, 2.0), {}, SUMS),
         ("divide", (X, 0.0), {}, set()),
@@ -72,7 +74,9 @@ def test_only_reductions_that_commute_pass(name, operands, attrs, kinds):
     ],
 )
 def test_a_sum_passes_in_every_term_but_in_one_factor(name, operands, groups):
-    assert [group for kind, group in factors(name, operands, {}).linear if kind == "sum"] == groups
+    assert [
+        group for kind, group in factors(name, operands, {}, bounded=(0, 1)).linear if kind == "sum"
+    ] == groups
 
 
 def test_a_dynamic_size_that_might_broadcast_is_not_split():

@@ -40,6 +40,8 @@ EXAMPLES = [
     example("gaussian", (2, 5), mean=1.0, std=2.0, dtype="float64"),
     example("randint", (2, 5), low=-3, high=2**40, dtype="int64"),
     example("bernoulli", floats(2, 5, low=0, high=1)),
+    example("randperm", n=7, dtype="int32"),
+    example("seed", seed=42, expect=[42]),
     example("poisson", floats(2, 5, low=0, high=9)),
 ]
 GRADIENTS = [

@@ -1,5 +1,6 @@
 """Runs under `mpiexec -n 4`: `mpi_cases.py NAME` calls the function of that name in every process."""
 
+import gc
 import os
 import signal
 import sys
@@ -35,7 +36,7 @@ def same_as_simulated(program, inputs):
     assert got.keys() == want.keys()
     for name in want:
         assert got[name].dtype == want[name].dtype
-        np.testing.assert_allclose(got[name].astype(complex), want[name].astype(complex), atol=1e-5)
+        assert (got[name].shape, got[name].tobytes()) == (want[name].shape, want[name].tobytes())
 
 
 def right_results():
@@ -53,12 +54,23 @@ def right_results():
         ("prod", numbers(8).astype(np.complex64) + 1j),
         ("any", np.arange(8) == 5),
         ("all", np.arange(8) != 5),
+        ("sum", np.repeat(np.float16([4e4, 4e4, -4e4, -4e4]), 2)),
+        ("sum", np.int8([100, -100, 100, -100, -100, 100, -90, 90])),
+        ("avg", np.full(8, 2**63 - 1)),
+        ("sum", np.full(8, -0.0, np.float32)),
     ]:
         ranks = dict.fromkeys(range(4), (comm("all_reduce", group=LINE.ids, reduce=reduction),))
         same_as_simulated(by_hand(ranks, dtype=x.dtype.name), {"x": x})
+    for dtype in "float32", "bfloat16":  # long enough to be reduced in shares, which are uneven
+        b = distir.Builder()
+        b.fetch("y", b.op("sum", b.input("x", [4, 30001], dtype), (0,)))
+        x = np.random.default_rng(0).standard_normal((4, 30001))
+        same_as_simulated(planned(b.module(), LINE.grid, {"x": "S[0]"}), {"x": x})
     flow = planned(nested_flow(), GRID.grid, {"x": "S[0], R", "w": "R, S[0]"})
     same_as_simulated(flow, {"x": numbers(5, 4), "w": numbers(4, 4)})
     reusable_session()
+    state_on_one_stage()
+    dropped_sessions()
 
 
 def reusable_session():
@@ -77,6 +89,24 @@ def reusable_session():
     stuck = by_hand({0: [comm("send", gives=False, peer=3)], 1: [], 2: [], 3: []})
     with pytest.raises(RunError, match="deadlock"):
         distir.Session(stuck, backend="mpi")
+
+
+def state_on_one_stage():
+    b = distir.Builder()
+    total = b.op("add_", b.shard(b.input("total", [3]), Mesh([2, 3]), "S[0]"), b.full([], 1, "float32"))
+    b.fetch("y", b.reshard(total, Mesh([0, 1]), "R"))
+    with distir.Session(distir.partition(b.module()), {"total": np.arange(3)}, backend="mpi") as session:
+        assert [session({}, everywhere=True)["y"].tolist() for _ in range(2)] == [[1, 2, 3], [2, 3, 4]]
+
+
+def dropped_sessions():
+    """MPICH has room for only about 2,000 communicators."""
+    plan = planned(mlp(), GRID.grid, {"x": "S[0], S[1]", "w1": "R, S[0]", "y": "R, R"})
+    gc.disable()
+    session = distir.Session(plan, backend="mpi")
+    communicators = list(session._backend._groups.values())
+    del session
+    assert len(communicators) > 1 and all(each == MPI.COMM_NULL for each in communicators)
 
 
 def killed_rank():

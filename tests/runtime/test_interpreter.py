@@ -163,7 +163,7 @@ def test_the_seed_and_the_turn_of_a_loop_choose_random_values():
     session = distir.Session(b.module(), {"half": np.full(64, 0.5)})
     first = session({})["y"]
     assert set(first.tolist()) == {0, 1, 2}
-    assert np.array_equal(session({})["y"], first)
+    assert np.array_equal(session({}, seed=0)["y"], first)
     assert not np.array_equal(session({}, seed=1)["y"], first)
 
 

@@ -10,7 +10,8 @@ from distir import Layout, Mesh, parse_layout
 from distir.errors import RunError
 from distir.graph.nodes import IF, Block, Node
 from distir.layout import REDUCTIONS
-from distir.runtime.elements import differing, dtype_named
+from distir.runtime.comparison import differing
+from distir.runtime.elements import dtype_named
 from distir.runtime.packing import Packing
 from distir.runtime.pieces import assemble, index_of, part_of
 from distir.runtime.simulator import Traffic, simulate
