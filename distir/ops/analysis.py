@@ -136,13 +136,18 @@ def fold(call: Call) -> tuple[Any, ...] | None:
 
 
 def overwritten(name: str, attrs: Mapping[str, Any]) -> Mapping[int, int]:
-    """The operand that each result replaces. An unknown op's trailing underscore stands for its first."""
+    """The operand that each result replaces."""
     entry = lookup(name)
-    return entry.overwritten(attrs) if entry else {0: 0} if name.endswith("_") else {}
+    return entry.overwritten(attrs) if entry else {}
 
 
 def replacements(node: Node) -> list[tuple[Value, Value]]:
     """Each tensor that an in-place op overwrites, with the result that takes its place."""
+    if node.name.endswith("_") and node.name.startswith("pd_op.") and lookup(node.name) is None:
+        raise call_of(node).fault(
+            "is not an in-place op of Paddle 3.3.1, so what it overwrites is unknown: "
+            "give it to distir.register_op with `overwrites`"
+        )
     pairs: list[tuple[Value, Value]] = []
     for result, operand in overwritten(node.name, node.attrs).items():
         pairs += zip(leaves(node.operands[operand : operand + 1]), leaves(node.results[result : result + 1]))
@@ -151,12 +156,16 @@ def replacements(node: Node) -> list[tuple[Value, Value]]:
 
 def ignores_by_products(node: Node) -> bool:
     """Gradient ops are handed their forward op's caches, which their kernels do not read."""
-    return node.name.endswith("_grad")
+    entry = lookup(node.name)
+    return entry is not None and entry.gradient
 
 
 def is_paddle_collective(node: Node) -> bool:
     """Paddle's per-rank programs name a group by a number, whose ranks are not in the program."""
-    return "ring_id" in node.attrs and lookup(node.name) is None
+    if "ring_id" not in node.attrs:
+        return False
+    entry = lookup(node.name)
+    return entry is None or (entry.kernel is None and entry.rule is None)
 
 
 def flops_of(call: Call, rule: Rule | None) -> int:
