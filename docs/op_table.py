@@ -12,14 +12,21 @@ def _sharding(entry: OpDef) -> str:
     return "none" if entry.rule is None else "rule and expansion" if entry.expand else "rule"
 
 
+def _gradient(name: str) -> str:
+    return f"{name.removesuffix('_')}_grad"
+
+
 def page() -> str:
     ops = {
-        name.removeprefix("pd_op."): entry for name, entry in all_ops().items() if name.startswith("pd_op.")
+        name.removeprefix("pd_op."): entry
+        for name, entry in all_ops().items()
+        if name.startswith("pd_op.") and (entry.kernel or entry.rule)
     }
+    gradients = set(map(_gradient, ops))
     rows = [
-        f"| `{name}` | {'yes' if f'{name}_grad' in ops else ''} | {_sharding(entry)} |\n"
+        f"| `{name}` | {'yes' if _gradient(name) in ops else ''} | {_sharding(entry)} |\n"
         for name, entry in sorted(ops.items())
-        if not (name.endswith("_grad") and name.removesuffix("_grad") in ops)
+        if name not in gradients
     ]
     return PAGE.read_text(encoding="utf-8").partition(HEADER)[0] + HEADER + "".join(rows)
 

@@ -1,10 +1,11 @@
 """Gives each unannotated input the sharding that reaches it along shared factors."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from distir.graph.nodes import OUTPUT_NAMES, SHARD_TENSOR, WHILE, Block, Node, Value, leaves, port
 from distir.layout import DYNAMIC, Layout, Mesh
+from distir.ops.registry import lookup
 from distir.planning.choices import Chooser
 from distir.planning.factors import Factors
 
@@ -58,7 +59,20 @@ def spread(
                     if fits and not held[there] and not any(a in taken for taken in held for a in axes):
                         held[there] = axes
                         queue.append((other, mesh, there, axes))
-    return {v: bound.get(v) or Layout(placing.home[v], tuple(reached[v])) for v in inputs}
+    layouts = {v: bound.get(v) or Layout(placing.home[v], tuple(reached[v])) for v in inputs}
+    for weight, state in _optimizer_state(program) if reached else ():
+        like = bound.get(weight) or layouts.get(weight)
+        if like and state in reached and state.shape == weight.shape and placing.home[state] == like.mesh:
+            layouts[state] = Layout(like.mesh, like.dims)
+    return layouts
+
+
+def _optimizer_state(program: Block) -> Iterator[tuple[Value, Value]]:
+    """Each tensor of an optimizer's state, after its weight."""
+    for node in program.walk():
+        if (entry := lookup(node.name)) and entry.optimizer_state:
+            for weight in leaves(node.operands[:1]):
+                yield from ((weight, v) for v in leaves(node.operands[at] for at in entry.optimizer_state))
 
 
 def _links(node: Node, placing: Placing, kinds: Kinds) -> list[_Link]:

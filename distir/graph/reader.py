@@ -12,6 +12,7 @@ from distir.dialects.attributes import value_of
 from distir.dialects.naming import locate, pir_name
 from distir.dialects.types import NullType, VecType, describe, type_text
 from distir.errors import CompileError, DistirError
+from distir.graph.aliases import Aliases
 from distir.graph.cut_numbers import CutNumbers, cut_numbers
 from distir.graph.nodes import (
     CONTROL_FLOW,
@@ -32,7 +33,7 @@ from distir.graph.nodes import (
 )
 from distir.layout import DYNAMIC, Layout, Tensor
 from distir.layout.mesh import enclosing
-from distir.ops.analysis import call_of, check_results, fold, overwritten, replacements, rule_of
+from distir.ops.analysis import call_of, check_results, fold, overwritten, rule_of
 from distir.ops.registry import lookup
 from distir.support import paused_gc
 
@@ -64,7 +65,7 @@ def _unknown(value: Value) -> Value:
 class _Reader:
     def __init__(self) -> None:
         self.slots: dict[SSAValue, Slot] = {}
-        self.successor: dict[Value, Value] = {}
+        self.aliases = Aliases()
         self.shared_attrs: dict[tuple[Any, ...], tuple[Mapping[str, Any], Any]] = {}
         self.literals: dict[tuple[Any, ...], tuple[Any, ...] | None] = {}
         self.ports: dict[tuple[str, bool, bool], Node] = {}
@@ -87,11 +88,12 @@ class _Reader:
         for name, node in block.inputs().items():
             if (
                 first := self.arrives_as.get(port(node), port(node))
-            ) in self.successor and name not in stated:
+            ) in self.aliases.successor and name not in stated:
                 attrs = {"output_name": name, "state": True}
                 block.nodes.append(
-                    Node(SHADOW_OUTPUT, [self.latest(first)], [], attrs, None, None, node.location)
+                    Node(SHADOW_OUTPUT, [self.aliases.latest(first)], [], attrs, None, None, node.location)
                 )
+        self.aliases.prune(block)
         return block
 
     def function(self, func: Operation) -> None:
@@ -136,19 +138,12 @@ class _Reader:
             held.layout = Layout.replicated(first.mesh, held.ndim)
         return Node(RESHARD, [held], [value], {}, None, None, node.location)
 
-    def latest(self, value: Value) -> Value:
-        while value in self.successor:
-            value = self.successor[value]
-        return value
-
-    def operands(self, op: Operation) -> list[Slot]:
+    def operands(self, op: Operation, block: Block) -> list[Slot]:
         try:
             slots = [self.slots[operand] for operand in op._operands]
         except KeyError:
             raise CompileError(f"{pir_name(op)} uses a value before it is defined", locate(op)) from None
-        if not self.successor:
-            return slots
-        return [s and (self.latest(s) if isinstance(s, Value) else list(map(self.latest, s))) for s in slots]
+        return self.aliases.read(slots, block, op)
 
     def define(self, values: Iterable[SSAValue]) -> list[Slot]:
         made = []
@@ -174,7 +169,7 @@ class _Reader:
 
     def fill(self, block: Block, ops: Iterable[Operation]) -> Block:
         for op in ops:
-            name, operands = pir_name(op), self.operands(op)
+            name, operands = pir_name(op), self.operands(op, block)
             if name in ("cf.yield", "func.return"):
                 block.yields = leaves(operands)
             elif name == "pir.null":
@@ -196,6 +191,7 @@ class _Reader:
                 if name == SHARD_TENSOR and block is self.root:
                     self.shard_input(node, op)
                 block.nodes.append(node)
+                self.aliases.follow(node, block)
         return block
 
     def shard_input(self, node: Node, op: Operation) -> None:
@@ -237,7 +233,6 @@ class _Reader:
             self.random_ops += 1
         if self.any_rounded:
             self.cut.follow(node)
-        self.successor.update(replacements(node))
 
     def constant(self, node: Node) -> tuple[Any, ...] | None:
         """No later stage looks at the type of an op that is folded from its attributes, so check it here."""
@@ -259,13 +254,13 @@ class _Reader:
             block = Block(args=leaves(self.define(body.args)))
             if node.name == WHILE:
                 block.args += (carried := list(map(_unknown, changed)))
-                self.successor.update(zip(changed, carried))
-            self.fill(block, body.ops).yields += map(self.latest, changed)
+                self.aliases.successor.update(zip(changed, carried))
+            self.fill(block, body.ops).yields += map(self.aliases.latest, changed)
             for value in changed:
-                self.successor.pop(value, None)
+                self.aliases.successor.pop(value, None)
             blocks.append(block)
         extra = list(map(_unknown, changed))
-        self.successor.update(zip(changed, extra))
+        self.aliases.successor.update(zip(changed, extra))
         node.blocks, node.results = blocks, [*leaves(node.results), *extra]
         if node.name == WHILE:
             node.operands = [*leaves(node.operands), *changed]
@@ -277,4 +272,4 @@ class _Reader:
         for inner in op.walk():
             for index in overwritten(pir_name(inner), self.attrs(inner)[0]).values():
                 for operand in inner.operands[index : index + 1]:
-                    yield from map(self.latest, leaves([self.slots.get(operand)]))
+                    yield from map(self.aliases.latest, leaves([self.slots.get(operand)]))

@@ -116,9 +116,11 @@ class _Writer:
         self, node: Node, targets: set[int], last_use: Mapping[Value, Node | None], ops: list[Operation]
     ) -> list[Slot]:
         """An in-place op's operands, with a copy for each one whose old value is still wanted."""
+        given_up: set[Value] = set()
 
         def kept(value: Value) -> Value:
-            if last_use.get(value) is node or value.opaque:
+            if (last_use.get(value) is node and value not in given_up) or value.opaque:
+                given_up.add(value)
                 return value
             ops.append(create_op("pd_op.assign", [self.values[value]], [_type(value)], {}))
             copy = Value(value.tensor, value.layout)

@@ -8,6 +8,7 @@ import numpy as np
 
 from distir.layout import DYNAMIC
 from distir.ops.formulas import Axes, Term, along, define_formula, dot
+from distir.ops.in_place import OVERWRITES
 from distir.ops.patterns import (
     channel_of,
     dims_of,
@@ -66,23 +67,33 @@ def _batch_norm(
     return out, running_mean, running_variance, mean, inverse, None
 
 
+def _sync_batch_norm_grad(
+    x: Term, scale: Term, bias: Term, mean: Term, inverse: Term, reserve: Term, grad: Term,
+    *, data_format: str = "NCHW", is_test: bool = False, use_global_stats: bool = False,
+    trainable_statistics: bool = False,
+) -> tuple[Term, ...]:  # fmt: skip
+    """The gradient from the saved statistics, which in a frozen norm are the running ones."""
+    channel = channel_of(data_format, x.ndim)
+    axes = _others(x.ndim, channel)
+    standard = (x - along(mean, channel, x.ndim)) * along(inverse, channel, x.ndim)
+    if _is_frozen(is_test, use_global_stats, trainable_statistics):
+        through, slope, shift = grad, dot(grad, standard, axes), grad.sum(axes, keepdims=True)
+    else:
+        through, slope, shift = standardize_grad(standard, grad, axes)
+    return through * along(affine(inverse, scale), channel, x.ndim), slope.squeeze(axes), shift.squeeze(axes)
+
+
 def _batch_norm_grad(
     x: Term, scale: Term, bias: Term, running_mean: Term, running_variance: Term, mean: Term, inverse: Term,
     reserve: Term, grad: Term,
     *, epsilon: float = 1e-5, data_format: str = "NCHW", is_test: bool = False,
     use_global_stats: bool = False, trainable_statistics: bool = False,
 ) -> tuple[Term, ...]:  # fmt: skip
-    channel = channel_of(data_format, x.ndim)
-    axes = _others(x.ndim, channel)
-    frozen = _is_frozen(is_test, use_global_stats, trainable_statistics)
-    if frozen:
+    if frozen := _is_frozen(is_test, use_global_stats, trainable_statistics):
         mean, inverse = running_mean, inverse_deviation(running_variance, epsilon)
-    standard = (x - along(mean, channel, x.ndim)) * along(inverse, channel, x.ndim)
-    if frozen:
-        through, slope, shift = grad, dot(grad, standard, axes), grad.sum(axes, keepdims=True)
-    else:
-        through, slope, shift = standardize_grad(standard, grad, axes)
-    return through * along(affine(inverse, scale), channel, x.ndim), slope.squeeze(axes), shift.squeeze(axes)
+    return _sync_batch_norm_grad(
+        x, scale, bias, mean, inverse, reserve, grad, data_format=data_format, use_global_stats=frozen
+    )
 
 
 def _batch_norm_rule(call: Call) -> Rule:
@@ -180,17 +191,26 @@ def _instance_norm_rule(call: Call) -> Rule:
     return statistics_rule(call.tensor(0), [dims, dims[1:2], dims[1:2]], [dims, None, None], dims[2:])
 
 
+def _running_statistics(attrs: Mapping[str, Any]) -> Mapping[int, int]:
+    return {} if _frozen(attrs) else OVERWRITES["pd_op.batch_norm_"]
+
+
 define_formula("batch_norm", _batch_norm, _batch_norm_rule)
-define_formula(
-    "batch_norm_",
-    _batch_norm,
-    _batch_norm_rule,
-    overwrites=lambda attrs: {} if _frozen(attrs) else {1: 1, 2: 2},
-)
+define_formula("batch_norm_", _batch_norm, _batch_norm_rule, overwrites=_running_statistics)
 define_formula(
     "batch_norm_grad",
     _batch_norm_grad,
     norm_grad_rule(_batch_norm_rule, "x0 x3 x4 y1 y2 y3 y4 y5 g0", "x0 x3 x4"),
+)
+# Statistics are always those of the global batch. Paddle has no CPU kernel for the synchronised pair.
+define_formula(
+    "sync_batch_norm_", _batch_norm, _batch_norm_rule, overwrites=_running_statistics, own_kernel_only=True
+)
+define_formula(
+    "sync_batch_norm_grad",
+    _sync_batch_norm_grad,
+    norm_grad_rule(_batch_norm_rule, "x0 x3 x4 y3 y4 y5 g0", "x0 x3 x4"),
+    own_kernel_only=True,
 )
 define_formula("group_norm", _group_norm, _group_norm_rule, localize=_local_groups)
 define_formula(

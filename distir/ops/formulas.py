@@ -109,13 +109,16 @@ def _each(convert: Callable[[Any], Any], slots: Sequence[Any]) -> list[Any]:
 
 
 def apply(name: str, *operands: Term, **attrs: Any) -> Term:
-    """The first result of a registered op, named in full."""
+    """What the kernel of a registered op, named in full, returns. A number is a constant operand."""
     traced = next((term for term in leaves(operands) if isinstance(term, Traced)), None)
     if traced is not None:
-        return traced.then(name, *_each(lambda term: term.value, operands), **attrs)
+        given = _each(lambda term: term.value if isinstance(term, Traced) else term, operands)
+        results = _each(lambda v: Traced(traced.builder, v), traced.builder.multi(name, *given, **attrs))
+        return tuple(results) if len(results) > 1 else results[0]
     entry = all_ops()[name]
     assert entry.kernel is not None
-    return entry.kernel(*operands, **{key: attrs[key] for key in attrs.keys() & entry.kernel_attrs})
+    arrays = [np.asarray(term) if isinstance(term, int | float) else term for term in operands]
+    return entry.kernel(*arrays, **{key: attrs[key] for key in attrs.keys() & entry.kernel_attrs})
 
 
 def positions(x: Term, dim: int) -> Term:
@@ -167,13 +170,15 @@ def expansion_of(name: str, formula: Callable[..., Any], rule: RuleOf) -> Callab
     """An `OpDef.expand` that traces a formula. The rule may read only attributes that the formula names."""
 
     @functools.wraps(formula)
-    def expand(builder: NodeBuilder, *operands: Any, **attrs: Any) -> tuple[Value | None, ...]:
+    def expand(builder: NodeBuilder, *operands: Any, **attrs: Any) -> tuple[Any, ...]:
         call = Call(name, tensors_of(operands), attrs)
         found = formula(*_each(lambda value: Traced(builder, value), operands), **attrs)
 
-        def result(term: Term, tensor: Any) -> Value | None:
+        def result(term: Term, tensor: Any) -> Any:
             if term is None or tensor is None:
                 return None
+            if isinstance(term, list):
+                return list(map(result, term, tensor))
             return (
                 term.cast(tensor.dtype) if isinstance(term, Traced) else builder.full((), term, tensor.dtype)
             )

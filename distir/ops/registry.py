@@ -29,6 +29,8 @@ class OpDef:
     index) that differ on that rank, such as the shape of a reshape."""
     overwrites: Mapping[int, int] | Callable[[Mapping[str, Any]], Mapping[int, int]] | None = None
     """For an in-place op, the operand that each result replaces; or that as a function of the attributes."""
+    keeps_types: bool = False
+    """Whether each result has the type of the operand that it replaces, where Paddle may declare another."""
     aliasing: Aliasing | None = None
     """How a result shares an operand's memory, where it does not simply take the operand's place."""
     fold: Callable[[Call], Sequence[Any] | None] | None = None
@@ -119,9 +121,10 @@ def _keywords(function: Callable[..., Any] | None) -> frozenset[str]:
 _OPS: dict[str, OpDef] = {}
 _FAMILIES: tuple[str, ...] = (
     "constants", "unary", "elementwise", "reductions", "scans", "linalg",
-    "reshapes", "movement", "diagonals", "sections", "tensor_arrays",
+    "reshapes", "movement", "diagonals", "sections", "set_value", "tensor_arrays",
     "softmax", "norms", "channel_norms", "losses", "indexing", "sorting",
-    "convolution", "pooling", "optimizers", "sampling",
+    "convolution", "pooling", "sampling",
+    "optimizers", "multi_tensor", "loss_scaling",
     "attention", "fused",
     "shards",
 )  # fmt: skip

@@ -100,8 +100,8 @@ class _Writer:
         return self.add("pd_op.assign", [self.numbers[slot]], [slot])[0] if copied else self.numbers[slot]
 
     def node(self, node: Node, attributes: Mapping[str, Record]) -> None:
-        targets = overwritten(node.name, node.attrs).values()
-        operands = [self.operand(slot, at in targets) for at, slot in enumerate(node.operands)]
+        in_place = bool(overwritten(node.name, node.attrs))  # its kernel may use any operand as scratch
+        operands = [self.operand(slot, in_place) for slot in node.operands]
         for slot, number in zip(node.results, self.add(node.name, operands, node.results, attributes)):
             members = self.add("builtin.split", [number], slot) if isinstance(slot, list) else [number]
             self.numbers.update(zip(leaves([slot]), members))

@@ -20,6 +20,7 @@ from distir.graph.nodes import (
     uses,
 )
 from distir.layout import DYNAMIC
+from distir.ops.in_place import Aliasing
 from distir.ops.registry import OpDef, lookup
 from distir.runtime.elements import NARROW, Array
 from distir.runtime.interpreter import Routine
@@ -106,6 +107,7 @@ def _is_left_to(own: OpDef, node: Node, known: Mapping[str, str]) -> bool:
     return (
         not tensors
         or own.own_kernel_only
+        or own.aliasing is Aliasing.RESHAPED  # Paddle's transpose_ reads what it has already overwritten
         or any(0 in tensor.shape or tensor.dtype in NARROW for tensor in tensors)
         or any(name == "run_seed" or (name in node.attrs and name not in known) for name in own.kernel_attrs)
     )

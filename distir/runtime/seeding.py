@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,23 +13,37 @@ from distir.layout import DYNAMIC, Shape
 from distir.ops.analysis import call_of, rule_of
 from distir.runtime.elements import Array, dtype_named
 
-_FRACTION, _RATE = (0.1, 0.9), (0.01, 0.02)
-_RANGES: dict[str, dict[int, tuple[float, float]]] = {
+_FRACTION, _RATE, _SCALE = (0.1, 0.9), (0.01, 0.02), (0.5, 2.0)
+_ADAM = {2: _RATE, **dict.fromkeys((4, 5, 6, 7, 10, 11), _FRACTION), 12: _RATE}
+_RANGES: dict[str, Mapping[int, tuple[float, float]]] = {
     **{name: {0: _FRACTION} for name in (
         "acos", "asin", "atanh", "bernoulli", "digamma", "erfinv", "lgamma", "log", "log10", "log1p", "log2",
         "logit", "pow", "reciprocal", "rsqrt", "sqrt",
     )},
     "acosh": {0: (1.1, 3.0)},
-    "adam": {2: _RATE, **dict.fromkeys((4, 5, 6, 7), _FRACTION)},
-    "adamw": {2: _RATE, **dict.fromkeys((4, 5, 6, 7), _FRACTION)},
     "batch_norm": {2: _FRACTION},
+    "sync_batch_norm": {2: _FRACTION},
     "bce_loss": {0: _FRACTION, 1: _FRACTION},
-    "divide": {1: (0.5, 2.0)},
+    "divide": {1: _SCALE},
     "elementwise_pow": {0: _FRACTION},
+    "adadelta": {2: _FRACTION, 3: _FRACTION, 4: _RATE},
+    "adagrad": {2: _FRACTION, 3: _RATE},
+    "adam": _ADAM,
+    "adamw": _ADAM,
+    "adamax": {2: _RATE, 4: _FRACTION, 5: _FRACTION},
+    "asgd": {2: _RATE, 5: _SCALE},
+    "lamb": {2: _RATE, **dict.fromkeys((4, 5, 6), _FRACTION)},
     "momentum": {3: _RATE},
+    "nadam": {2: _RATE, **dict.fromkeys((3, 4, 5, 7), _FRACTION)},
+    "radam": {2: _RATE, 3: _FRACTION, 4: (0.5, 0.5), 5: (1.0, 1.0), 7: _FRACTION},  # Paddle reads one rho
+    "rmsprop": {1: _SCALE, 4: _RATE, 5: (-0.5, 0.5)},  # the variance must stay positive
+    "rprop": {3: _RATE},
     "sgd": {1: _RATE},
 }  # fmt: skip
 """For an op, the operands that are rates, variances, probabilities or the like."""
+
+_SKIP_FLAGS = {"adam": 9, "adamw": 9, "lamb": 8}
+"""The operand that calls a step off, which would leave nothing to compare."""
 
 _TABLE_AXES = {
     "embedding": 0, "gather": 0, "index_select": 0, "scatter": 0, "take_along_axis": 0,
@@ -47,7 +61,9 @@ Use = tuple[Node, int]
 
 
 def _short(node: Node) -> str:
-    return node.name.partition(".")[2].removesuffix("_")
+    """The key of an op in the tables above. Another dialect's op has none, whatever it is called."""
+    dialect, _, name = node.name.partition(".")
+    return name.removesuffix("_") if dialect in ("pd_op", "dist_op") else ""
 
 
 def seeded_inputs(block: Block, names: Iterable[str], seed: int, extent: int) -> dict[str, Array]:
@@ -101,7 +117,8 @@ def _shape(value: Value, uses: list[Use], extent: int) -> Shape:
 
 def _draw(rng: np.random.Generator, shape: Shape, value: Value, uses: list[Use], extent: int) -> Any:
     if value.dtype == "bool":
-        return rng.random(shape) < 0.5
+        is_flag = any(index == _SKIP_FLAGS.get(_short(node)) for node, index in uses)
+        return rng.random(shape) < (0 if is_flag else 0.5)
     if not value.tensor.is_float:
         bounds = [extent if n == DYNAMIC else n for use in uses if (n := _index_bound(*use)) is not None]
         most = np.iinfo(dtype_named(value.dtype)).max

@@ -1,6 +1,7 @@
 """The examples of the neural-network ops and their gradients, as Paddle's CPU kernels compute them."""
 
 import re
+from inspect import unwrap
 from pathlib import Path
 
 import numpy as np
@@ -41,10 +42,11 @@ def tensor(operand):
 
 def in_paddle(case):
     """The operands and the results. Paddle's header gives the order of the arguments."""
-    name = case.name.replace("batch_norm_", "batch_norm")
+    name = re.sub("(sync_)?batch_norm_", "batch_norm", case.name)  # the synchronised one needs a GPU
     parameters = re.search(rf"PADDLE_API .* {name}\((.*)\);", API)[1]
     names = re.findall(r"(\w+)(?: = [^,{]*(?:\{.*?\})?)?(?:,|$)", parameters)
-    attrs = {**UNUSED, **(lookup(f"pd_op.{name}").kernel.__kwdefaults__ or {}), **case.attrs}
+    kernel = lookup(f"pd_op.{name}").kernel
+    attrs = {**UNUSED, **(kernel.__kwdefaults__ or {}), **(unwrap(kernel).__kwdefaults__ or {}), **case.attrs}
     operands = list(map(tensor, case.operands))
     constants = sum(not isinstance(x, np.ndarray | list | None) for x in case.operands)
     tensors, rest = operands[: len(operands) - constants], operands[len(operands) - constants :]

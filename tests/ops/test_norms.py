@@ -57,6 +57,11 @@ BATCH = [
     batch_norm("batch_norm", floats(2, 3, 4), 3, is_test=True),
     batch_norm("batch_norm_", floats(2, 3, 4), 3, use_global_stats=True),
 ]
+SYNCHRONISED = [
+    batch_norm("sync_batch_norm_", floats(2, 3, 4, 2), 3, momentum=0.8),
+    batch_norm("sync_batch_norm_", floats(4, 2, 5), 5, data_format="NHWC", dynamic=(4,)),
+    batch_norm("sync_batch_norm_", floats(2, 3, 4), 3, is_test=True),
+]
 GROUP = [
     example("group_norm", floats(3, 2, 4), floats(2), floats(2), groups=2),
     example("group_norm", floats(2, 12, 5), floats(12), floats(12), groups=6),
@@ -74,6 +79,7 @@ EXAMPLES = [
     *RMS,
     *FUSED_RMS,
     *BATCH,
+    *SYNCHRONISED,
     *GROUP,
     *INSTANCE,
     # E[x²] - E[x]² in float32 would lose all of this variance.
@@ -92,6 +98,7 @@ GRADIENTS = [
     *(gradient(case, "x0 x1 y1 g0", "x0 x1") for case in RMS),
     *(gradient(case, "x0 x1 x2 x3 x4 y2 g0", "x0 x3 x4") for case in FUSED_RMS),
     *(gradient(case, "x0 x3 x4 y1 y2 y3 y4 y5 g0", "x0 x3 x4") for case in BATCH),
+    *(gradient(case, "x0 x3 x4 y3 y4 y5 g0", "x0 x3 x4") for case in SYNCHRONISED),
     *(gradient(case, "x0 x1 x2 y0 y1 y2 g0", "x0 x1 x2") for case in GROUP),
 ]
 

@@ -30,7 +30,8 @@ def test_every_op_has_an_example():
         if "paddle" not in path.stem and path.stem != Path(__file__).stem:
             importlib.import_module(f"ops.{path.stem}")
     # The prim ops are reached through the expansions and the reshards that emit them.
-    assert {name for name in registry.all_ops() if name.startswith("pd_op.")} - EXAMPLED == set()
+    runnable = {name for name, entry in registry.all_ops().items() if entry.kernel or entry.rule}
+    assert {name for name in runnable if name.startswith("pd_op.")} - EXAMPLED == set()
 
 
 def test_the_table_in_the_docs_is_current():
