@@ -14,6 +14,7 @@ from distir.graph.nodes import (
 )
 from distir.layout import Mesh
 from distir.layout.mesh import enclosing
+from distir.ops.registry import lookup
 
 
 def is_constant(node: Node) -> bool:
@@ -81,6 +82,8 @@ class Placing:
                 values = [value for value in uses(node) if value in self.home]
                 # What cannot travel decides: a rank's own values, and tensor arrays.
                 rooted = [value for value in values if value.opaque or value in self.local]
+                if (entry := lookup(node.name)) and entry.optimizer_state:  # a step stays with its weight
+                    rooted += [value for value in leaves(node.operands[:1]) if value in self.home]
                 if meshes := list(dict.fromkeys(self.home[value] for value in rooted or values)):
                     self._put(node, meshes[0] if len(meshes) == 1 else self._latest_stage(meshes))
         return len(self.mesh) > placed

@@ -136,3 +136,12 @@ def test_one_value_that_an_op_overwrites_twice_is_copied():
     b.output("velocity", velocity)
     got = distir.run(b.module(), {"x": X, "grad": X, "rate": rate})
     np.testing.assert_allclose([got["weight"], got["velocity"]], [0.25 * X, 1.5 * X], atol=1e-6)
+
+
+def test_a_step_and_its_state_stay_with_the_weight_when_the_gradient_comes_from_a_later_stage():
+    b, first, second = distir.Builder(), distir.Mesh([0, 1]), distir.Mesh([2, 3])
+    weight = b.shard(b.input("weight", X.shape), first, "S[1]")
+    grad = b.reshard(b.op("tanh", weight), second, "S[0]")
+    b.multi("adagrad_", weight, grad, b.input("squares", X.shape), b.input("rate", ()), None)
+    state = distir.partition(b.module()).manifest.state
+    assert state["squares"].layout == state["weight"].layout
