@@ -11,6 +11,7 @@ from distir.layout import DYNAMIC, Shape, Tensor
 from distir.ops.patterns import Array, batches, channel_of, gradient_rule, ints, summing
 from distir.ops.registry import define
 from distir.ops.rule import Call, Dim, Rule
+from distir.ops.sections import padded
 from distir.ops.windows import Window, image_dims, spatial_of, windows_of
 
 
@@ -26,9 +27,9 @@ class _Convolution(NamedTuple):
             (w.before, max((count - 1) * w.stride + w.reach - w.before - n, 0))
             for w, n, count in zip(self.windows, image.shape[2:], counts)
         ]
-        padded = np.pad(image, [(0, 0), (0, 0), *padding]) if np.any(padding) else image
+        image = padded(image, [(0, 0), (0, 0), *padding])
         spatial = tuple(range(2, image.ndim))
-        view: Any = sliding_window_view(padded, [w.reach for w in self.windows], spatial)
+        view: Any = sliding_window_view(image, [w.reach for w in self.windows], spatial)
         steps = [slice(0, count * w.stride, w.stride) for w, count in zip(self.windows, counts)]
         view = view[(..., *steps, *(slice(None, None, w.dilation) for w in self.windows))]
         taps_first = view.transpose(0, 1, *range(image.ndim, view.ndim), *spatial)
@@ -56,8 +57,8 @@ class _Convolution(NamedTuple):
         room = [
             max(w.before + n, count * w.stride + w.reach) for w, n, count in zip(self.windows, sizes, counts)
         ]
-        padded: Any = np.zeros((*lead, *room), output.dtype)
-        for some in batches(len(output), padded[0].size * weight[0, 0].size):
+        canvas: Any = np.zeros((*lead, *room), output.dtype)
+        for some in batches(len(output), canvas[0].size * weight[0, 0].size):
             columns = self._matrices(weight).swapaxes(1, 2) @ self._rows(output[some])
             columns = columns.reshape(-1, lead[1], *weight.shape[2:], *counts)
             for tap in np.ndindex(weight.shape[2:]):
@@ -65,8 +66,9 @@ class _Convolution(NamedTuple):
                     slice(at * w.dilation, at * w.dilation + count * w.stride, w.stride)
                     for at, w, count in zip(tap, self.windows, counts)
                 ]
-                padded[(some, slice(None), *touched)] += columns[(slice(None), slice(None), *tap)]
-        return padded[(..., *(slice(w.before, w.before + n) for w, n in zip(self.windows, sizes)))]
+                canvas[(some, slice(None), *touched)] += columns[(slice(None), slice(None), *tap)]
+        margins = [(-w.before, w.before + n - have) for w, n, have in zip(self.windows, sizes, room)]
+        return padded(canvas, [(0, 0), (0, 0), *margins])
 
     def filter(self, image: Array, output: Array, shape: Shape) -> Array:
         total = np.zeros(shape, image.dtype)

@@ -33,8 +33,9 @@ class _Bins(NamedTuple):
     def sliding(cls, dim: int, n: int, window: Window, ceil: bool, exclusive: bool) -> "_Bins":
         first = np.arange(window.count(n, ceil)) * window.stride - window.before
         last = np.minimum(first + window.size, n + window.before)
-        starts, stops = np.clip(first, 0, n), np.clip(last, 0, n)
-        return cls(dim, starts, stops, stops - starts if exclusive else last - first)
+        # As in Paddle, this is negative for a window beyond the edge, whose average is then 0.
+        inside = np.minimum(last, n) - np.maximum(first, 0)
+        return cls(dim, np.clip(first, 0, n), np.clip(last, 0, n), inside if exclusive else last - first)
 
     def taps(self, beyond: Any) -> Array:
         """The index of each tap (a row) of each window, with `beyond` where a window is short."""
@@ -104,6 +105,8 @@ def _kernel(compute: Callable[..., Any], size_at: int | None = None) -> Callable
         exclusive: bool = True, data_format: str = "NCHW", pooling_type: str = "max",
         global_pooling: bool = False, adaptive: bool = False, padding_algorithm: str = "EXPLICIT",
     ) -> Any:  # fmt: skip
+        if pooling_type not in ("max", "avg"):
+            raise ValueError(f"unknown pooling type {pooling_type!r}")
         spatial = spatial_of(operands[0].ndim, data_format)
         sizes = operands[0].shape[spatial.start : spatial.stop]
         window = kernel_size if size_at is None else ints(operands[size_at])
@@ -206,6 +209,8 @@ def _roi_align(
     down = _interpolation(top, bottom, pooled_height, x.shape[2], sampling_ratio, aligned)[:, None]
     across = _interpolation(left, right, pooled_width, x.shape[3], sampling_ratio, aligned)[:, None]
     stops = [len(boxes)] if counts is None or len(x) == 1 else np.cumsum(counts).tolist()
+    if len(x) > 1 and (counts is None or len(stops) != len(x) or stops[-1] != len(boxes)):
+        raise ValueError(f"the counts must share the {len(boxes)} boxes among the {len(x)} images")
     shape = (len(boxes), x.shape[1], pooled_height, pooled_width) if grad is None else x.shape
     result = np.zeros(shape, x.dtype)
     for image, own in enumerate(map(slice, [0, *stops], stops)):

@@ -186,15 +186,29 @@ def _margins_3d(paddings: Sequence[int], data_format: str) -> Margins:
     return [(0, 0), (0, 0), *spatial] if data_format == "NCDHW" else [(0, 0), *spatial, (0, 0)]
 
 
-def _pad(x: Array, margins: Margins, value: Any = 0, mode: str = "constant") -> Array:
-    if mode == "constant":
-        return np.pad(x, margins, constant_values=np.asarray(value).astype(x.dtype))
-    return np.pad(x, margins, _PAD_MODES[mode])
+def _check_margins(shape: Shape, margins: Margins, mode: str) -> None:
+    for n, pair in zip(shape, margins, strict=True):
+        if n != DYNAMIC and (n + sum(pair) < 0 or (mode == "reflect" and max(pair) >= max(n, 1))):
+            raise ValueError(f"a dimension of {n} is too short for the {mode} padding {list(pair)}")
 
 
-def _padding(call: Call, margins: Margins, fills: bool) -> Rule:
+def padded(x: Array, margins: Margins, value: Any = 0, mode: str = "constant") -> Array:
+    """`x` with a margin before and after each dimension. Negative ones crop, once the others are added."""
+    _check_margins(x.shape, margins, mode)
+    added = [(max(before, 0), max(after, 0)) for before, after in margins]
+    if any(map(any, added)):
+        if mode == "constant":
+            x = np.pad(x, added, constant_values=np.asarray(value).astype(x.dtype))
+        else:
+            x = np.pad(x, added, _PAD_MODES[mode])
+    kept = (slice(max(-before, 0), n + min(after, 0)) for n, (before, after) in zip(x.shape, margins))
+    return x[tuple(kept)] if x.ndim else x
+
+
+def _padding(call: Call, margins: Margins, fills: bool, mode: str = "constant") -> Rule:
     """`fills` says that the margins hold a constant other than 0, which a pending sum would multiply."""
     x = call.tensor(0)
+    _check_margins(x.shape, margins, mode)
     dims = dims_of(x.shape, [dim for dim, pair in enumerate(margins) if any(pair)])
     result: Dims = tuple(
         dim if not any(pair) or n == DYNAMIC else n + sum(pair)
@@ -209,18 +223,18 @@ def _pad_rule(call: Call) -> Rule:
 
 
 def _pad_grad(x: Array, dout: Array, *_: Array, paddings: Sequence[int]) -> Array:
-    return dout[tuple(slice(start, start + n) for start, n in zip(paddings[::2], x.shape))]
+    return padded(dout, _pairs([-n for n in paddings]))
 
 
 def _pad3d(x: Array, paddings: Array, *, mode: str, pad_value: float, data_format: str) -> Array:
-    return _pad(x, _margins_3d(ints(paddings), data_format), pad_value, mode)
+    return padded(x, _margins_3d(ints(paddings), data_format), pad_value, mode)
 
 
 def _pad3d_grad(x: Array, dout: Array, paddings: Array, *, mode: str, data_format: str) -> Array:
     for axis, (n, pair) in enumerate(zip(x.shape, _margins_3d(ints(paddings), data_format))):
         if any(pair):
             # Each element goes back to where it came from; those of a constant margin to a spare row.
-            sources, rows = _pad(np.arange(n), [pair], n, mode), np.moveaxis(dout, axis, 0)
+            sources, rows = padded(np.arange(n), [pair], n, mode), np.moveaxis(dout, axis, 0)
             total = np.zeros((n + 1, *rows.shape[1:]), dout.dtype)
             np.add.at(total, sources, rows)
             dout = np.moveaxis(total[:n], 0, axis)
@@ -229,10 +243,10 @@ def _pad3d_grad(x: Array, dout: Array, paddings: Array, *, mode: str, data_forma
 
 def _pad3d_rule(call: Call) -> Rule:
     fills = call.attrs["mode"] == "constant" and call.attrs["pad_value"] != 0
-    return _padding(call, _margins_3d(call.ints(1), call.attrs["data_format"]), fills)
+    return _padding(call, _margins_3d(call.ints(1), call.attrs["data_format"]), fills, call.attrs["mode"])
 
 
-define("pad", lambda x, value, *, paddings: _pad(x, _pairs(paddings), value.item()), _pad_rule)
+define("pad", lambda x, value, *, paddings: padded(x, _pairs(paddings), value.item()), _pad_rule)
 define("pad_grad", _pad_grad, gradient_rule(_pad_rule, "x0 g0 x1", "x0"))
 define("pad3d", _pad3d, _pad3d_rule)
 define("pad3d_grad", _pad3d_grad, gradient_rule(_pad3d_rule, "x0 g0 x1", "x0"))

@@ -44,6 +44,13 @@ CONVOLUTIONS = [
         strides=(2, 1),
         expect=lambda x, w: (x * w[:, :, :2]).sum(2, keepdims=True),
     ),
+    convolution(  # negative padding crops
+        "conv2d",
+        (2, 2, 5, 4),
+        (2, 2, 3, 2),
+        paddings=(-1, 0, 0, -1),
+        expect=lambda x, w: correlated(x[..., 1:, :-1], w),
+    ),
     convolution("conv2d", (2, 3, 4, 4), (3, 1, 2, 2), groups=3, dynamic=(3,)),
     convolution("conv2d", (2, 2, 70, 70), (2, 2, 3, 3), expect=correlated),  # a sample at a time
     convolution("conv2d", (1, 2, 8, 2), (3, 2, 2, 1), strides=(2, 1), dynamic=(1,)),

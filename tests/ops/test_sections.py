@@ -32,6 +32,7 @@ GRADIENTS = [
         example("strided_slice", WIDE, (END,), (-END,), (-2,), axes=(0,), expect=WIDE[::-2]), "x0 g0 x1 x2 x3"
     ),
     gradient(example("pad", X, 7.0, paddings=(0, 0, 1, 0), expect=np.c_[np.full(5, 7), X]), "x0 g0 x1"),
+    gradient(example("pad", WIDE, 0.0, paddings=(0, 0, -2, -1), expect=WIDE[:, 2:-1]), "x0 g0 x1"),
     *[gradient(padded(mode), "x0 g0 x1") for mode in MODES],
 ]
 EXAMPLES = [
