@@ -130,9 +130,14 @@ def _access(
     )
 
 
-def take(x: Term, index: Term, mode: str, axis: int = 0, ignore: int | None = None) -> Term:
-    """The elements that an index addresses; zeros where it is `ignore`."""
-    return _access("prim.take", (x, index), mode, axis, ignore)
+def take(
+    x: Term, index: Term, mode: str, axis: int = 0, ignore: int | None = None, from_end: bool = True
+) -> Term:
+    """The elements that an index addresses; zeros where it is `ignore`.
+
+    Without `from_end`, as for labels and token ids, any other negative index is out of range.
+    """
+    return _access("prim.take", (x, index), mode, axis, ignore, from_end=from_end)
 
 
 def spread(
@@ -166,11 +171,13 @@ class _Rows(NamedTuple):
     rows: Array
     here: Array
     """For each element of the index, whether it is among `rows`."""
+    roomy: range
+    """The dimensions of `picked` along which there may be more updates than are used."""
 
     def gathered(self, updates: Array) -> Array:
         """The updates that go to `rows`, folded as the tensor is."""
-        fitted = zip(reversed(updates.shape), reversed(self.picked))
-        updates = updates[(..., *reversed([slice(n) if have > 1 else slice(None) for have, n in fitted]))]
+        used = [slice(n if dim in self.roomy else None) for dim, n in enumerate(self.picked)]
+        updates = updates[(..., *used[max(len(used) - updates.ndim, 0) :])]
         if updates.ndim > len(self.picked):
             updates = updates.reshape(updates.shape[updates.ndim - len(self.picked) :])
         updates = np.broadcast_to(updates, self.picked).reshape(
@@ -187,13 +194,14 @@ def _rows(
     mode: str,
     axis: int,
     ignored: Collection[int],
+    from_end: bool = True,
 ) -> _Rows:
     span = _indexed(mode, axis, len(shape), index)
     if isinstance(index, list):
         coordinates = list(np.broadcast_arrays(*index))
     else:
         coordinates = list(np.moveaxis(index, -1, 0)) if mode == POINTS else [index]
-    own = np.shape(coordinates[0])
+    own = np.shape(coordinates[0]) if coordinates else index.shape[:-1]
     here = np.ones(own, bool)
     for at, (place, size) in enumerate(zip(places, map(int, extents))):
         wanted = np.asarray(coordinates[at], np.int64)
@@ -201,9 +209,10 @@ def _rows(
             here &= wanted != value
             wanted = np.where(here, wanted, 0)
         low, high = wanted.min(initial=0), wanted.max(initial=0)
-        if here.any() and (low < -size or high >= size):
+        least = -size if from_end else 0
+        if here.any() and (low < least or high >= size):
             raise IndexError(
-                f"index {low if low < -size else high} is out of range for a dimension of {size}"
+                f"index {low if low < least else high} is out of range for a dimension of {size}"
             )
         if low < 0:
             wanted = np.where(wanted < 0, wanted + size, wanted)
@@ -218,15 +227,19 @@ def _rows(
         coordinates = [*grid[: span.start], *coordinates, *grid[span.stop :]]
         span = range(len(shape))
     before, among, after = shape[: span.start], shape[span.start : span.stop], shape[span.stop :]
-    rows = sum((line * math.prod(among[at:]) for at, line in enumerate(coordinates[:-1], 1)), coordinates[-1])
+    *leading, last = coordinates or [np.zeros(own, np.int64)]  # a point with no coordinates picks everything
+    rows = sum((line * math.prod(among[at:]) for at, line in enumerate(leading, 1)), last)
     folded = math.prod(before), math.prod(among), math.prod(after)
-    return _Rows(folded, (*before, *own, *after), np.ravel(rows if here.all() else rows[here]), here.ravel())
+    roomy = range(0) if mode == POINTS else range(len(before), len(before) + len(own))
+    rows = np.ravel(rows if here.all() else rows[here])
+    return _Rows(folded, (*before, *own, *after), rows, here.ravel(), roomy)
 
 
 def _take(
-    x: Array, index: Any, places: list[Array], extents: list[Array], *, mode: str, axis: int, ignored: Shape
-) -> Array:
-    folded, shape, rows, here = _rows(x.shape, index, places, extents, mode, axis, ignored)
+    x: Array, index: Any, places: list[Array], extents: list[Array],
+    *, mode: str, axis: int, ignored: Shape, from_end: bool = True,
+) -> Array:  # fmt: skip
+    folded, shape, rows, here, _ = _rows(x.shape, index, places, extents, mode, axis, ignored, from_end)
     found = x.reshape(folded).take(rows, axis=1)
     if rows.size == here.size:
         return found.reshape(shape)

@@ -79,11 +79,13 @@ def _flash_attn_grad(
 def _flash_attn_rule(call: Call) -> Rule:
     q, k, v = map(call.tensor, range(3))
     (batch, queries, heads, width), (_, keys, shared, _) = q.shape, k.shape
-    if width == DYNAMIC or (shared and heads % shared):
+    if width == DYNAMIC or (shared and heads % shared) or shared == DYNAMIC != heads:
         raise ValueError(f"queries {q} do not go with keys {k}")
     pair = ("batch", "key", 1 if shared == 1 else "head", None)
     mask: Entry = None
     if call.operands[4]:
+        if not call.tensor(4).is_float:
+            raise ValueError(f"the mask is added to the scores, so it cannot be {call.tensor(4)}")
         shape = call.tensor(4).shape
         mask = tuple(
             1 if n == 1 else dim for n, dim in zip(shape, ("batch", "head", "query", "key")[-len(shape) :])

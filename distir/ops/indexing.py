@@ -6,19 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from distir.layout import Tensor
+from distir.layout import DYNAMIC, Tensor
 from distir.ops.access import ALONG, POINTS, SELECT, Access, access_of, put, spread, take
-from distir.ops.formulas import Term, Traced, along, define_formula, extent, positions
+from distir.ops.formulas import Term, Traced, along, apply, define_formula, extent, positions
 from distir.ops.patterns import Array, RuleOf, axis_of, dims_of, gradient_rule, summing, unbroadcast
 from distir.ops.registry import define
 from distir.ops.rule import Call, Dims, Rule
+from distir.ops.sections import padded
 
 
-def _define_read(name: str, mode: str, default_axis: int = 0) -> None:
+def _define_read(name: str, mode: str, default_axis: int = 0, from_end: bool = True) -> None:
     """An op `(x, index)` and its gradient."""
 
     def read(x: Term, index: Term, *, axis: int = default_axis) -> Term:
-        return take(x, index, mode, axis)
+        return take(x, index, mode, axis, from_end=from_end)
 
     def gradient(x: Term, index: Term, grad: Term, *, axis: int = default_axis) -> Term:
         return spread(x, index, grad, mode, axis)
@@ -30,10 +31,9 @@ def _define_read(name: str, mode: str, default_axis: int = 0) -> None:
     define_formula(f"{name}_grad", gradient, gradient_rule(rule, "x0 x1 g0", "x0"))
 
 
-_define_read("index_select", SELECT)
 _define_read("gather_nd", POINTS)
 _define_read("take_along_axis", ALONG)
-_define_read("index_sample", ALONG, 1)
+_define_read("index_sample", ALONG, 1, from_end=False)
 
 
 def _padding(padding_idx: int) -> int | None:
@@ -41,7 +41,7 @@ def _padding(padding_idx: int) -> int | None:
 
 
 def _embedding(ids: Term, table: Term, *, padding_idx: int = -1) -> Term:
-    return take(table, ids, SELECT, ignore=_padding(padding_idx))
+    return take(table, ids, SELECT, ignore=_padding(padding_idx), from_end=False)
 
 
 def _embedding_grad(ids: Term, table: Term, grad: Term, *, padding_idx: int = -1) -> Term:
@@ -79,6 +79,7 @@ define_formula("c_embedding_grad", _c_embedding_grad, gradient_rule(_c_embedding
 def _one_hot(ids: Term, classes: Term) -> Term:
     n = int(classes.item())
     every = ids.then("arange", 0, n, 1, dtype="int64") if isinstance(ids, Traced) else np.arange(n)
+    ids = take(every, ids, SELECT, from_end=False)  # the same ids, unless one is out of range
     return (np.expand_dims(ids, (ids.ndim,)) == every).astype(np.float32)
 
 
@@ -91,7 +92,7 @@ define_formula("one_hot", _one_hot, _one_hot_rule)
 
 
 def _vector(index: Term) -> Term:
-    """Gather and scatter also take their index as a column."""
+    """Gather, scatter and index_select also take their index as a column."""
     return index.squeeze((1,)) if index.ndim == 2 else index
 
 
@@ -117,6 +118,20 @@ def _gather_rule(call: Call) -> Rule:
     return _rows_access(call.tensor(0), call.tensor(1), call.ints(2)[0]).reading()
 
 
+def _index_select(x: Term, index: Term, *, axis: int = 0) -> Term:
+    return take(x, _vector(index), SELECT, axis)
+
+
+def _index_select_grad(x: Term, index: Term, grad: Term, *, axis: int = 0) -> Term:
+    return spread(x, _vector(index), grad, SELECT, axis)
+
+
+def _index_select_rule(call: Call) -> Rule:
+    return _rows_access(call.tensor(0), call.tensor(1), call.attrs.get("axis", 0)).reading()
+
+
+define_formula("index_select", _index_select, _index_select_rule)
+define_formula("index_select_grad", _index_select_grad, gradient_rule(_index_select_rule, "x0 x1 g0", "x0"))
 define_formula("gather", _gather, _gather_rule)
 define_formula("gather_grad", _gather_grad, gradient_rule(_gather_rule, "x0 x1 g0 x2", "x0"))
 
@@ -154,6 +169,29 @@ def _cleared(x: Term, index: Term, updates: Term, mode: str, axis: int = 0) -> T
     return put(x, index, np.zeros_like(updates), mode, axis, reduce="assign")
 
 
+def _lengthen(x: Array, like: Array, *, axis: int) -> Array:
+    """`x` followed by zeros along `axis`, up to the size of `like`."""
+    if like.shape[axis] < x.shape[axis]:
+        raise ValueError(f"{x.shape[axis]} indices have only {like.shape[axis]} updates")
+    return padded(x, [(0, like.shape[dim] - n if dim == axis else 0) for dim, n in enumerate(x.shape)])
+
+
+def _lengthen_rule(call: Call) -> Rule:
+    x, like = (dims_of(call.tensor(at).shape, {call.attrs["axis"]}) for at in (0, 1))
+    return Rule([x, like], [like], linear=summing(call.tensor(0), {0}))
+
+
+def _updates_grad(grad: Term, index: Term, updates: Term, mode: str, axis: int = 0) -> Term:
+    """The gradient of the updates of a write. Slices beyond the end of the index go unused, and get zeros."""
+    used, axis = take(grad, index, mode, axis), axis_of(axis, grad.ndim)
+    if mode != SELECT or not index.ndim or used.shape[axis] == updates.shape[axis] != DYNAMIC:
+        return used
+    return apply("prim.lengthen", used, updates, axis=axis)
+
+
+define("prim.lengthen", _lengthen, _lengthen_rule)
+
+
 def _scatter(x: Term, index: Term, updates: Term, *, overwrite: bool = True) -> Term:
     return put(
         x, _vector(index), updates, SELECT, reduce="assign" if overwrite else "add", include_self=False
@@ -161,7 +199,8 @@ def _scatter(x: Term, index: Term, updates: Term, *, overwrite: bool = True) -> 
 
 
 def _scatter_grad(index: Term, updates: Term, grad: Term) -> tuple[Term, Term]:
-    return _cleared(grad, _vector(index), updates, SELECT), take(grad, _vector(index), SELECT)
+    rows = _vector(index)
+    return _cleared(grad, rows, updates, SELECT), _updates_grad(grad, rows, updates, SELECT)
 
 
 def _scatter_rule(call: Call) -> Rule:
@@ -169,7 +208,8 @@ def _scatter_rule(call: Call) -> Rule:
 
 
 define_formula("scatter", _scatter, _scatter_rule)
-define_formula("scatter_grad", _scatter_grad, _write_grad_rule(_scatter_rule, 0))
+# Paddle's kernel leaves the gradient of spare updates uninitialised, as does that of index_add.
+define_formula("scatter_grad", _scatter_grad, _write_grad_rule(_scatter_rule, 0), own_kernel_only=True)
 
 
 def _define_addition(name: str, mode: str) -> None:
@@ -179,13 +219,13 @@ def _define_addition(name: str, mode: str) -> None:
         return put(x, index, updates, mode, axis)
 
     def gradient(index: Term, updates: Term, grad: Term, *, axis: int = 0) -> tuple[Term, Term]:
-        return grad, take(grad, index, mode, axis)
+        return grad, _updates_grad(grad, index, updates, mode, axis)
 
     def rule(call: Call) -> Rule:
         return access_of(call, mode, call.attrs.get("axis", 0)).writing(call.tensor(2), "add")
 
     define_formula(name, add, rule)
-    define_formula(f"{name}_grad", gradient, _write_grad_rule(rule, 0))
+    define_formula(f"{name}_grad", gradient, _write_grad_rule(rule, 0), own_kernel_only=mode == SELECT)
 
 
 _define_addition("index_add", SELECT)
@@ -224,9 +264,11 @@ def _put_along_axis_grad(
         return kept(np.where(x == out, share, 0)), np.where(won, read(share), 0)
     if reduce in ("mul", "multiply"):
         gain = put(np.zeros_like(x) + 1, index, values, ALONG, axis, reduce="mul")
-        return kept(grad * gain), np.where(
-            values == 0, 0, read(grad * out) / np.where(values == 0, 1, values)
-        )
+        # A factor of 0 cannot be divided out of the product, so the zeros are counted apart.
+        is_zero = (values == 0).astype(grad.dtype)
+        factors, zeros = values + is_zero, put(np.zeros_like(x), index, is_zero, ALONG, axis)
+        product = put(x, index, factors, ALONG, axis, reduce="mul", include_self=include_self)
+        return kept(grad * gain), np.where(read(zeros) == is_zero, read(grad * product) / factors, 0)
     share = per_term(np.zeros_like(x) + 1, np.zeros_like(values) + 1) if reduce == "mean" else grad
     return kept(share), read(share)
 

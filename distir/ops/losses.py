@@ -6,7 +6,15 @@ import numpy as np
 
 from distir.ops.access import ALONG, SELECT, spread, take
 from distir.ops.formulas import Term, count, define_formula
-from distir.ops.patterns import broadcast, dims_of, elementwise, factors_in, gradient_rule, sigmoid
+from distir.ops.patterns import (
+    broadcast,
+    common_shape,
+    dims_of,
+    elementwise,
+    factors_in,
+    gradient_rule,
+    sigmoid,
+)
 from distir.ops.registry import define
 from distir.ops.rule import Call, Dims, Rule
 
@@ -36,7 +44,8 @@ def _nll_loss(
     x: Term, label: Term, weight: Term, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> tuple[Term, Term]:
     weights = _class_weights(label, weight, ignore_index, x)
-    losses = take(x, np.expand_dims(label, (1,)), ALONG, 1, ignore_index).squeeze((1,)) * -weights
+    picked = take(x, np.expand_dims(label, (1,)), ALONG, 1, ignore_index, from_end=False)
+    losses = picked.squeeze((1,)) * -weights
     if reduction == "none":
         return losses, 0.0
     loss, total = losses.sum(_all(label)), weights.sum(_all(label))
@@ -83,7 +92,7 @@ def _kldiv_loss(x: Term, label: Term, *, reduction: str = "mean", log_target: bo
     if log_target:
         losses = np.exp(label) * (label - x)
     else:
-        losses = np.where(label > 0, label * (np.log(np.where(label > 0, label, 1)) - x), 0)
+        losses = np.where(label <= 0, 0, label * (np.log(label) - x))
     return losses if reduction == "none" else losses.sum(_all(x)) / _divisor(x, reduction)
 
 
@@ -146,8 +155,11 @@ def _counted(terms: Term, label: Term, normalize: bool, ignore_index: int) -> Te
 def _sigmoid_loss(
     x: Term, label: Term, weight: Term, *, normalize: bool = False, ignore_index: int = -100
 ) -> Term:
-    softplus = np.log1p(np.exp(-abs(x))) + np.maximum(-x, 0)
-    losses = (1 - label) * x + (softplus if weight is None else softplus * weight)
+    excess = np.log1p(np.exp(-abs(x)))
+    if weight is None:  # this order keeps the small loss of a very negative logit
+        losses = np.maximum(x, 0) - x * label + excess
+    else:
+        losses = (1 - label) * x + (excess + np.maximum(-x, 0)) * weight
     return _counted(losses, label, normalize, ignore_index)
 
 
@@ -178,7 +190,8 @@ define_formula(
 
 def _label_smooth(label: Term, prior: Term, *, epsilon: float = 0.0) -> Term:
     if prior is None:
-        return label * (1 - epsilon) + epsilon / count(label, (label.ndim - 1,))
+        classes = 1 if 0 in label.shape else count(label, _all(label)[-1:])
+        return label * (1 - epsilon) + epsilon / classes
     return label * (1 - epsilon) + epsilon * (prior.squeeze((0,)) if prior.ndim > label.ndim else prior)
 
 
@@ -190,7 +203,10 @@ def _label_smooth_rule(call: Call) -> Rule:
     dims = dims_of(call.tensor(0).shape)
     if call.operands[1] is None:
         return Rule([dims], [dims], expanded=factors_in(dims[-1:]))
-    return Rule([dims, (*call.tensor(1).shape[:-1], dims[-1])], [dims])
+    label, prior = call.tensor(0).shape, call.tensor(1).shape
+    common_shape([label[-1:], prior[-1:]])
+    (_, prior_dims), _ = broadcast(label, prior[-len(label) :])
+    return Rule([dims, (*prior[: -len(label)], *prior_dims)], [dims])
 
 
 define_formula("label_smooth", _label_smooth, _label_smooth_rule)

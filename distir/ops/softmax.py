@@ -50,6 +50,16 @@ def _weighted(weight: Term, x: Term) -> Term:
     return weight * np.where(weight == 0, 0, x)
 
 
+def _wide(label: Term) -> Term:
+    """Class numbers in a type that can hold any `ignore_index`."""
+    return label.astype(np.int32) if label.dtype.kind in "iu" and label.dtype.itemsize < 4 else label
+
+
+def _labelled(x: Term, label: Term, axis: int, ignore_index: int) -> Term:
+    """The score of each labelled class, and 0 for an ignored label."""
+    return take(x, label, ALONG, axis, ignore_index, from_end=False)
+
+
 def _cross_entropy(
     x: Term,
     label: Term,
@@ -59,10 +69,10 @@ def _cross_entropy(
     ignore_index: int = -100,
     axis: int = -1,
 ) -> tuple[Term, Term]:
-    axes = axes_of([axis], x.ndim)
+    axes, label = axes_of([axis], x.ndim), _wide(label)
     if not use_softmax:
         chances = (
-            x if soft_label else np.where(label == ignore_index, 1, take(x, label, ALONG, axis, ignore_index))
+            x if soft_label else np.where(label == ignore_index, 1, _labelled(x, label, axis, ignore_index))
         )
         surprise = np.minimum(-np.log(chances), 1e20)  # Paddle's stand-in for infinity
         return x, (label * surprise).sum(axes, keepdims=True) if soft_label else surprise
@@ -73,7 +83,7 @@ def _cross_entropy(
         sums = _weighted(label, shifted).sum(axes, keepdims=True), label.sum(axes, keepdims=True)
         total, picked, weight = together(total, *sums)
     else:
-        total, picked = together(total, take(shifted, label, ALONG, axis, ignore_index))
+        total, picked = together(total, _labelled(shifted, label, axis, ignore_index))
         weight = (label != ignore_index).astype(x.dtype)
     powers /= total
     return powers, _weighted(weight, np.log(total)) - picked
@@ -89,7 +99,8 @@ def _cross_entropy_grad(
         hits = spread(softmax, label, -grad, ALONG, axis, ignore_index)
         return hits / np.where(hits == 0, 1, softmax)
     # The softmax of a row that is wholly masked is NaN, so an ignored row cannot just be multiplied by zero.
-    return put(np.where(label == ignore_index, 0, softmax * grad), label, -grad, ALONG, axis, ignore_index)
+    terms = np.where(_wide(label) == ignore_index, 0, softmax * grad)
+    return put(terms, label, -grad, ALONG, axis, ignore_index)
 
 
 def _cross_entropy_rule(call: Call) -> Rule:
@@ -112,7 +123,7 @@ def _multi_label(
     shifted = _shifted(x, last)
     powers = np.exp(shifted)
     total = powers.sum(last, keepdims=True)
-    losses = (np.log(total) - take(shifted, labels, ALONG, -1, ignore_index)) * weights
+    losses = (np.log(total) - _labelled(shifted, labels, -1, ignore_index)) * weights
     losses = np.where(labels == ignore_index, 0, losses)
     return powers / total, losses.sum(last, keepdims=True) if sum_multi_label_loss else losses
 

@@ -46,10 +46,16 @@ def _candidates(rows: Array, count: int, largest: bool) -> Array | None:
     return np.sort(parted[..., edge:] if largest else parted[..., :count])
 
 
+def _check_count(k: int, n: int) -> None:
+    if k < 0 or k > n != DYNAMIC:
+        raise ValueError(f"k is {k}, but the dimension has {n} elements")
+
+
 def _topk(x: Array, k: Array, *, axis: int = -1, largest: bool = True) -> tuple[Any, Any]:
     if not x.ndim:
         return x, 0
     rows, n, count = np.moveaxis(x, axis, -1), x.shape[axis], int(k.item())
+    _check_count(count, n)
     chosen = _candidates(rows, count, largest) if n > _SHORT_ROW and 0 < count < n else None
     if chosen is None:
         order = _order(rows, -1, largest)[..., :count]
@@ -104,8 +110,8 @@ def _sorted_rule(call: Call) -> Rule:
     axis, shape = axis_of(call.attrs.get("axis", -1), x.ndim), list(x.shape)
     if call.operands[1:] and x.ndim:
         (shape[axis],) = call.tensor(1).value or (DYNAMIC,)
-        if x.shape[axis] != DYNAMIC and shape[axis] > x.shape[axis]:
-            raise ValueError(f"k is {shape[axis]}, but the dimension has {x.shape[axis]} elements")
+        if shape[axis] != DYNAMIC:
+            _check_count(shape[axis], x.shape[axis])
     result = dims_of(tuple(map(int, shape)), {axis})
     return Rule([dims_of(x.shape, {axis})], [result, result], dtypes=[x.dtype, "int64"])
 

@@ -26,6 +26,8 @@ READS = [
     ),
     example("c_embedding", floats(2, 3), ROWS, start_index=1, expect=lambda t, i: t[1] * (i == 2)[:, None]),
     example("index_select", floats(2, 5, 3), ROWS, axis=-2, dynamic=(5,), expect=lambda x, i: x[:, i]),
+    example("index_select", floats(2, 5), ROWS[:, None], axis=1, expect=lambda x, _: x[:, ROWS]),
+    example("gather_nd", floats(5, 2), below(1, 3, 0), expect=lambda x, _: [x] * 3),
     example("gather_nd", floats(5, 2, 3), below(2, 4, 2), expect=lambda x, i: x[i[:, 0], i[:, 1]]),
     example("gather_nd", floats(5, 2), np.array([-1, 1]), expect=lambda x, _: x[-1, 1]),
     example(
@@ -116,6 +118,25 @@ GRADIENTS = [
     gradient(ARGSORT, "y1 x0 g0"),
 ]
 
+# Paddle's kernels give uninitialised memory for spare updates, and NaN at a factor of 0.
+SPARE_UPDATES = [
+    example("scatter", floats(5, 2), ROWS[:3], floats(4, 2), overwrite=True),
+    example("index_add", floats(2, 5), ROWS[:3], floats(2, 4), axis=1, dynamic=(4,)),
+]
+ZERO_FACTORS = example(
+    "put_along_axis",
+    floats(2, 5),
+    np.array([[1, 1, 3], [2, 2, 2]]),
+    np.float32([[0, 2, 3], [0, 0, 4]]),
+    axis=1,
+    reduce="mul",
+)
+BEYOND_PADDLE = [*SPARE_UPDATES, example("prim.lengthen", floats(2, 3), floats(2, 5), axis=1)]
+GRADIENTS_BEYOND_PADDLE = [
+    *(gradient(case, "x1 x2 g0", "x0 x2") for case in SPARE_UPDATES),
+    gradient(ZERO_FACTORS, "x0 x1 x2 y0 g0", "x0 x2"),
+]
+
 MASK = np.array([[True, False, True], [False, False, True]])
 GRID = np.array([[3, 1, 3], [0, 1, 7]])
 WITHOUT_RULES = [
@@ -128,8 +149,8 @@ WITHOUT_RULES = [
 ]
 
 
-test_every_split_matches_one_device = on_each(EXAMPLES, check)
-test_gradient = on_each(GRADIENTS, check_gradient)
+test_every_split_matches_one_device = on_each(EXAMPLES + BEYOND_PADDLE, check)
+test_gradient = on_each(GRADIENTS + GRADIENTS_BEYOND_PADDLE, check_gradient)
 
 
 @each(WITHOUT_RULES)
@@ -146,7 +167,7 @@ def test_topk_breaks_ties_by_position_under_every_split(largest):
     check(example("topk", x, 4, largest=largest, expect=(None, order)))
 
 
-@pytest.mark.parametrize("row", [5, -6])
+@pytest.mark.parametrize("row", [5, -6, -1])
 def test_an_index_out_of_range_is_an_error(row):
     with pytest.raises(distir.DistirError, match=f"index {row} is out of range for a dimension of 5"):
         distir.check_op("embedding", np.array([0, row]), floats(5, 3))

@@ -99,6 +99,7 @@ SMOOTHING = [
         "label_smooth", chances(4, 5), None, epsilon=0.2, dynamic=(5,), expect=lambda x, _: 0.8 * x + 0.04
     ),
     example("label_smooth", chances(4, 5), chances(1, 5), epsilon=0.2, expect=lambda x, p: 0.8 * x + 0.2 * p),
+    example("label_smooth", chances(4, 5), chances(4, 5), epsilon=0.2, expect=lambda x, p: 0.8 * x + 0.2 * p),
 ]
 BCE = example("bce_loss", chances(4, 5), chances(4, 5))
 HUBER = example("huber_loss", floats(4, 5), floats(4, 5), delta=0.7)
