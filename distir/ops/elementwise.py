@@ -1,5 +1,6 @@
 """Ops that combine tensors element by element, broadcasting them."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from distir.layout import Shape
+from distir.layout import DYNAMIC, Shape
 from distir.ops.patterns import (
     CUT_LIMITS,
     HUGE,
@@ -63,6 +64,23 @@ def _divide_partials(x: Array, y: Array, out: Array | None, dout: Array) -> tupl
     return dx, -dx * conjugate(x / y if out is None else out)
 
 
+def _dividing(divide: Callable[[Array, Array], Any]) -> Callable[[Array, Array], Any]:
+    """A kernel that refuses an integer divisor of 0, for which NumPy gives 0."""
+
+    def kernel(x: Array, y: Array) -> Any:
+        result = divide(x, y)
+        if result.dtype.kind in "iu" and result.size and not y.all():
+            raise ValueError("integer division by zero")
+        return result
+
+    return kernel
+
+
+def _remainder_partials(x: Array, y: Array, dout: Array) -> tuple[Array, Array]:
+    """Paddle rounds the quotient before it takes the floor."""
+    return dout, -dout * (np.floor(x / y) if x.dtype.kind == "f" else x // y)
+
+
 def _trunc_divide(x: Array, y: Array) -> Any:
     return np.trunc(x / y) if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
 
@@ -94,9 +112,9 @@ define("add", np.add, _ADDITIVE, fold=fold_integers)
 define("subtract", np.subtract, _ADDITIVE, fold=fold_integers)
 define("multiply", np.multiply, elementwise(linear=[{0}, {1}], multipliers={0, 1}), fold=fold_integers)
 define("divide", np.true_divide, _divide_rule)
-define("floor_divide", np.floor_divide, _PLAIN, fold=fold_integers)
-define("trunc_divide", _trunc_divide, _PLAIN)
-define("remainder", np.remainder, _PLAIN, fold=fold_integers)
+define("floor_divide", _dividing(np.floor_divide), _PLAIN, fold=fold_integers)
+define("trunc_divide", _dividing(_trunc_divide), _PLAIN)
+define("remainder", _dividing(np.remainder), _PLAIN, fold=fold_integers)
 define("elementwise_pow", _power, _PLAIN)
 define("maximum", np.maximum, _extremum_rule("max"))
 define("minimum", np.minimum, _extremum_rule("min"))
@@ -135,7 +153,7 @@ _gradient("add", lambda x, y, dout: (dout, dout), multipliers=())
 _gradient("subtract", lambda x, y, dout: (dout, -dout), multipliers=())
 _gradient("multiply", lambda x, y, dout: (dout * conjugate(y), dout * conjugate(x)))
 _gradient("divide", _divide_partials, "x0 x1 y0 g0", linear=())
-_gradient("remainder", lambda x, y, dout: (dout, -dout * (x // y)), linear=())
+_gradient("remainder", _remainder_partials, linear=())
 _gradient("elementwise_pow", _power_partials, linear=())
 _gradient("maximum", _shared(np.greater), linear=())
 _gradient("minimum", _shared(np.less), linear=())
@@ -186,7 +204,10 @@ def _bound(bound: Array, x: Array) -> Any:
 
 
 def _clip(x: Array, low: Array, high: Array) -> Any:
-    return np.clip(x, _bound(low, x), _bound(high, x))
+    least, greatest = _bound(low, x), _bound(high, x)
+    if least > greatest:
+        raise ValueError(f"the lower bound {least} is above the upper bound {greatest}")
+    return np.clip(x, least, greatest)
 
 
 def _clip_grad(x: Array, dout: Array, low: Array, high: Array) -> Any:
@@ -202,11 +223,6 @@ define("clip_grad", _clip_grad, elementwise(2, linear=[{1}]))
 
 def _unbroadcast_all(grads: Sequence[Array], operands: Sequence[Array]) -> tuple[Array, ...]:
     return tuple(unbroadcast(grad, operand.shape) for grad, operand in zip(grads, operands))
-
-
-def _lerp(x: Array, y: Array, weight: Array) -> Any:
-    """From the nearer end, so that a weight of 1 gives `y` exactly."""
-    return np.where(np.abs(weight) < 0.5, x + weight * (y - x), y - (y - x) * (1 - weight))
 
 
 def _masked_fill_rule(call: Call) -> Rule:
@@ -226,7 +242,7 @@ define(
     lambda x, mask, value, dout: _unbroadcast_all(_chosen(~mask, dout), (x, value)),
     gradient_rule(_PLAIN, "x0 x1 x2 g0", "x0 x2", multipliers=()),
 )
-define("lerp", _lerp, amended(_ADDITIVE, multipliers={2}))
+define("lerp", lambda x, y, weight: x + weight * (y - x), amended(_ADDITIVE, multipliers={2}))
 define(
     "lerp_grad",
     lambda x, y, weight, _, dout: _unbroadcast_all((dout * (1 - weight), dout * weight), (x, y)),
@@ -236,8 +252,9 @@ define(
 
 def _slope_shape(x: Shape, alpha: Shape, data_format: str, mode: str) -> Shape:
     """The shape in which prelu's slopes broadcast against its input."""
-    if mode == "channel" and data_format.startswith("NC"):
-        return (*alpha, *[1] * (len(x) - 2))
+    if mode == "channel":  # Paddle reads the slopes in order, whatever their shape
+        channels = DYNAMIC if DYNAMIC in alpha else math.prod(alpha)
+        return (channels, *[1] * (len(x) - 2)) if data_format.startswith("NC") else (channels,)
     return () if mode == "all" else alpha
 
 
@@ -255,7 +272,11 @@ def _prelu_rule(call: Call) -> Rule:
     x, alpha = call.tensor(0).shape, call.tensor(1).shape
     shape = _slope_shape(x, alpha, call.attrs["data_format"], call.attrs["mode"])
     (dims, slopes), result = broadcast(x, shape)
-    return Rule([dims, slopes[: len(alpha)] or None], [result])
+    if call.attrs["mode"] == "channel":
+        if sum(n != 1 for n in alpha) > 1:
+            raise ValueError(f"the slopes of the channels must form a vector, not {call.tensor(1)}")
+        slopes = tuple(1 if n == 1 else slopes[0] for n in alpha)
+    return Rule([dims, slopes or None], [result])
 
 
 define("prelu", _prelu, _prelu_rule)

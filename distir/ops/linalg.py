@@ -127,8 +127,9 @@ def _with_addend(call: Call, first: int, addend: int, transpose_y: bool) -> Rule
 
 
 def _addmm(addend: Array, x: Array, y: Array, *, beta: float = 1.0, alpha: float = 1.0) -> Any:
-    """As in BLAS, a `beta` of 0 ignores even NaN."""
-    return alpha * (x @ y) + beta * addend if beta else alpha * (x @ y)
+    """As in BLAS, a factor of 0 ignores even NaN."""
+    product = alpha * (x @ y) if alpha else np.zeros_like(x @ y)
+    return product + beta * addend if beta else product
 
 
 def _addmm_grad(
@@ -185,8 +186,25 @@ def _contract(inputs: Sequence[str], output: str, operands: Sequence[Array]) -> 
     return np.einsum(f"{','.join(inputs)}->{output}", *operands, optimize=large)
 
 
+def _distinct(labels: str) -> str:
+    return "".join(dict.fromkeys(labels))
+
+
+def _diagonal(x: Array, labels: str) -> Any:
+    """A view of the elements on which the dimensions that share a label agree."""
+    return x if _distinct(labels) == labels else np.einsum(f"{labels}->{_distinct(labels)}", x)
+
+
 def _einsum(operands: list[Array], *, equation: str) -> Any:
-    return _contract(*_labels(equation, [operand.ndim for operand in operands]), operands)
+    inputs, output = _labels(equation, [operand.ndim for operand in operands])
+    distinct = _distinct(output)
+    values = _contract(inputs, distinct, operands)
+    if distinct == output:
+        return values
+    # Unlike NumPy, Paddle lets the result repeat a label, and fills that diagonal.
+    result = np.zeros([values.shape[distinct.index(label)] for label in output], values.dtype)
+    _diagonal(result, output)[...] = values
+    return result
 
 
 def _einsum_rule(call: Call) -> Rule:
@@ -220,7 +238,7 @@ def _einsum_grad(operands: list[Array], _: Any, dout: Array, *, equation: str) -
         # Along a label that only this operand has, every element gets the same.
         kept = "".join(label for label, n in sizes.items() if n != 1 and label in "".join(others))
         values = _contract(others, kept, [dout, *map(conjugate, operands[:at] + operands[at + 1 :])])
-        diagonal = np.einsum(f"{labels}->{''.join(sizes)}", grad) if len(sizes) < len(labels) else grad
+        diagonal = _diagonal(grad, labels)
         diagonal[...] = np.expand_dims(values, [dim for dim, label in enumerate(sizes) if label not in kept])
     return grads
 

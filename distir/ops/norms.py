@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from distir.layout import Shape, Tensor
+from distir.layout import DYNAMIC, Shape, Tensor
 from distir.ops.formulas import Axes, Term, count, define_formula, dot, together
 from distir.ops.patterns import dims_of
 from distir.ops.rule import Call, Dims, Entry, Rule
@@ -32,11 +32,13 @@ def _unflattened(weight: Term, x: Term, axes: Axes) -> Term:
 
 def _trailing_dims(call: Call, begin: int, *weights: int) -> tuple[Dims, Dims, Dims, list[Entry]]:
     """The dimensions of the input, its rows, its columns, and its weights, which are whole if flattened."""
-    dims = dims_of(call.tensor(0).shape)
-    begin = _trailing(call.tensor(0), begin)[1][0]
-    columns = dims[begin:]
-    fits = [isinstance(w := call.operands[at], Tensor) and w.ndim == len(columns) for at in weights]
-    return dims, dims[:begin], columns, [columns if fit else None for fit in fits]
+    x = call.tensor(0)
+    rows, axes = _trailing(x, begin)
+    flattened = [isinstance(w := call.operands[at], Tensor) and w.ndim != len(axes) for at in weights]
+    # An expansion could not spell the shape to which such a weight unfolds.
+    dims = dims_of(x.shape, axes if any(flattened) and DYNAMIC in x.shape[len(rows) :] else ())
+    columns = dims[len(rows) :]
+    return dims, dims[: len(rows)], columns, [None if flat else columns for flat in flattened]
 
 
 def _layer_norm(
@@ -141,7 +143,7 @@ def _fused_rms_norm_rule(call: Call) -> Rule:
 
 def _clip_by_norm(x: Term, *, max_norm: float) -> Term:
     norm = np.sqrt(np.square(x).sum(tuple(range(x.ndim))))
-    return x * np.where(norm > max_norm, max_norm / norm, 1)
+    return x * np.where(norm <= max_norm, 1, max_norm / norm)  # a norm of NaN spreads to every element
 
 
 def _clip_by_norm_rule(call: Call) -> Rule:

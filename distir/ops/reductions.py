@@ -43,7 +43,7 @@ class Over(NamedTuple):
 
 
 _SPELLINGS = ("axis", "keepdim", "keep_dim", "keepdims", "reduce_all", "asvector", "flatten")
-_ATTRS = (*_SPELLINGS, "dtype", "porder", "correction")
+_ATTRS = (*_SPELLINGS, "dtype", "porder", "epsilon", "correction")
 
 
 def _over(ndim: int, operand: Axes | None, attrs: Mapping[str, Any]) -> Over:
@@ -217,8 +217,13 @@ def _extremum_grad(x: Array, out: Array, dout: Array, over: Over) -> Any:
     return hits * (dout / hits.sum(over.axes, dout.dtype, keepdims=True))
 
 
+def _same(b: NodeBuilder, x: Value, y: Value) -> Value:
+    """Exact equality, also on Paddle's kernels, whose `equal` overlooks differences below 1e-15."""
+    return b.op("logical_and", b.op("less_equal", x, y), b.op("greater_equal", x, y))
+
+
 def _expand_extremum_grad(b: NodeBuilder, x: Value, out: Value, dout: Value, over: Over) -> Value:
-    hits = phrases.cast(b, b.op("equal", x, out), working_dtype(x.dtype))
+    hits = phrases.cast(b, _same(b, x, out), working_dtype(x.dtype))
     share = b.op("divide", phrases.widen(b, dout), phrases.reduce(b, "sum", hits, over.axes, keepdim=True))
     return phrases.cast(b, b.op("multiply", hits, share), x.dtype)
 
@@ -303,7 +308,7 @@ _PLAIN_NORMS = {0: "sum", 1: "sum", math.inf: "max", -math.inf: "min"}
 def _norm(x: Array, over: Over) -> Any:
     order, size = over.attrs.get("porder", 2), np.abs(x)
     if math.isinf(order):
-        return (_max if order > 0 else _min)(size, over)
+        return _reduce(np.maximum, size, over, initial=0) if order > 0 else _min(size, over)
     if order == 0:
         return _total((size != 0).astype(size.dtype), over)
     return _total(size ** float(order), over) ** (1 / order)
@@ -325,7 +330,11 @@ def _norm_grad(x: Array, out: Array, dout: Array, over: Over) -> Any:
     order = over.attrs.get("porder", 2)
     if math.isinf(order):
         return dout * np.sign(x) * (np.abs(x) == out)
-    return np.where((x == 0) | (order == 0), 0, dout * np.sign(x) * (np.abs(x) / out) ** (order - 1))
+    if order == 0:
+        return np.zeros_like(dout)
+    # The Frobenius norm has no such attribute, and Paddle adds the same constant.
+    share = dout / (out ** (order - 1) + over.attrs.get("epsilon", 1e-12))
+    return share * (x if order == 2 else np.sign(x) * np.abs(x) ** (order - 1))
 
 
 def _squared_norm_rule(call: Call) -> Rule:
@@ -348,7 +357,7 @@ def _index_dtype(attrs: Mapping[str, Any]) -> str:
     return "int32" if attrs.get("dtype") == "int32" else "int64"
 
 
-def _define_search(kind: str, skip_nan: np.ufunc, worst: float) -> None:
+def _define_search(kind: str, skip_nan: np.ufunc, worse: str, worst: float) -> None:
     """argmax or argmin: the first of the best elements. Paddle passes over NaN."""
 
     def kernel(x: Array, over: Over) -> Array:
@@ -360,7 +369,7 @@ def _define_search(kind: str, skip_nan: np.ufunc, worst: float) -> None:
         dtype = _index_dtype(over.attrs)
         if x.tensor.is_float:
             x = phrases.masked(b, x, b.op("isnan", x), worst)
-        others = b.op("not_equal", x, phrases.reduce(b, kind, x, over.axes, keepdim=True))
+        others = b.op(worse, x, phrases.reduce(b, kind, x, over.axes, keepdim=True))
         index = phrases.cast(b, _flat_positions(b, x, over.axes), dtype)
         return phrases.reduce(b, "min", phrases.masked(b, index, others, limits_of(dtype)[1]), *over[:2])
 
@@ -379,5 +388,5 @@ def _flat_positions(b: NodeBuilder, x: Value, axes: Sequence[int]) -> Value:
     return index
 
 
-_define_search("max", np.fmax, -math.inf)
-_define_search("min", np.fmin, math.inf)
+_define_search("max", np.fmax, "less_than", -math.inf)
+_define_search("min", np.fmin, "greater_than", math.inf)

@@ -73,7 +73,8 @@ def _logcumsumexp_grad(
     x: Array, out: Array, dout: Array, *, axis: int, flatten: bool, exclusive: bool, reverse: bool
 ) -> Any:
     def part(seeds: Array) -> Any:
-        logs = np.where(seeds > 0, np.log(seeds) - out, -np.inf)
+        # A total of -inf has only masked terms, which get no gradient.
+        logs = np.where((seeds > 0) & (out != -np.inf), np.log(seeds) - out, -np.inf)
         totals = _logcumsumexp(logs, axis=axis, flatten=flatten, exclusive=exclusive, reverse=not reverse)
         return np.exp(x + totals.reshape(x.shape))
 

@@ -79,7 +79,7 @@ def _step(name: str, kernel: Kernel) -> None:
 
 
 def _logit(x: Array, *, eps: float) -> Any:
-    inside = np.clip(x, eps, 1 - eps) if eps else x
+    inside = np.maximum(np.minimum(x, 1 - eps), eps) if eps else x
     return np.log(inside / (1 - inside))
 
 
@@ -101,7 +101,7 @@ def integer_power(x: Array, y: Any) -> Any:
 _define("abs", np.abs, lambda x: conjugate(np.sign(x)), rule=_REAL, gentle=True)
 _define("acos", np.arccos, lambda x: -1 / np.sqrt(1 - x * x), bounded=True)
 _define("acosh", np.arccosh, lambda x: 1 / np.sqrt(x * x - 1))
-_define("angle", np.angle, rule=_REAL)
+_define("angle", lambda x: np.angle(x if np.iscomplexobj(x) else x + 0), rule=_REAL)  # that of -0 is 0
 _define("asin", np.arcsin, lambda x: 1 / np.sqrt(1 - x * x), bounded=True)
 _define("asinh", np.arcsinh, lambda x: 1 / np.sqrt(x * x + 1))
 _define("atan", np.arctan, lambda x: 1 / (1 + x * x), bounded=True)

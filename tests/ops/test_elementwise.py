@@ -40,6 +40,7 @@ PRELUS = [
     for slopes, order, mode, spread in (
         (np.float32([2, 3, -1]), "NCHW", "channel", [[2], [3], [-1]]),
         (np.float32([2, 3, -1]), "NHWC", "channel", [2, 3, -1]),
+        (np.float32([[[2], [3], [-1]]]), "NCHW", "channel", [[2], [3], [-1]]),
         (np.float32([2]), "NCHW", "all", 2),
         (x[:1] + 1, "NCHW", "element", x[:1] + 1),
     )

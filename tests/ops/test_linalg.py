@@ -47,6 +47,7 @@ EINSUMS = [
 EXAMPLES = [
     *[case.forward for case in GRADIENTS],
     *EINSUMS,
+    example("einsum", [floats(5, 2)], equation="bi->bii", expect=lambda xs: xs[0][..., None] * np.eye(2)),
     example("matmul", integers(2, 3), integers(3, 5), expect=np.matmul),
     example("dot", np.complex64([1j, 2]), np.complex64([1j, 2]), expect=3),
     example(

@@ -33,6 +33,7 @@ LAYER = [
         expect=lambda x, w, b: standard(x, 2) * w + b,
     ),
     example("layer_norm", floats(4, 2, 3), floats(6), floats(6), begin_norm_axis=1),
+    example("layer_norm", floats(4, 2, 3), floats(6), None, begin_norm_axis=1, dynamic=(2, 3)),
     example("layer_norm", floats(4, 5), None, None, begin_norm_axis=1, dynamic=(4, 5)),
     example("layer_norm", floats(4, 5, dtype="float64"), floats(5, dtype="float64"), None, begin_norm_axis=1),
 ]
