@@ -23,6 +23,7 @@ from distir.dialects.types import tensor_type
 from distir.dialects.verification import verify_module
 from distir.errors import DistirError, FormatError, Location
 from distir.formats import pir_tokens as tokens
+from distir.formats.mlir_floats import FloatParser
 from distir.formats.pir_grammar import terminal
 from distir.formats.pir_lines import read_type
 from distir.layout import Mesh
@@ -113,7 +114,7 @@ class _Lexer(MLIRLexer):
     _unescaped_characters_regex = re.compile(r'"(?:[^"\\\n\v\f]++|\\(?:["nt\\]|[0-9A-Fa-f]{2}))*+"')
 
 
-class _Parser(Parser):
+class _Parser(FloatParser):
     """Gives each op its location, and keeps unknown ops as the pir reader does."""
 
     def __init__(self, context: Context, source: _Source) -> None:
