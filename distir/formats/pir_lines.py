@@ -40,6 +40,7 @@ _ENTRY = re.compile(
     r"|, ?partial\(\d++,|,(?= placements:|process_ids:|dims_mappings:))++)(?:,(?!\Z)|\Z)"
 )
 _SIMPLE = re.compile(rf'"([^"\\]*+)"|({_NUMBER})|\[(-?\d[-+.,\de]*+)\]')
+_SHAPES = re.compile(terminal("_SHAPES"))
 _KEY = re.compile(r"[\w.@]+")
 _TENSOR = re.compile(r"tensor<([-\w]++)>|pd_dist\.tensor<([-\w]++), (mesh_shape:[^<>/]*+)>")
 
@@ -57,7 +58,10 @@ def read_tail(text: str) -> Tail | None:
     try:
         if found:
             operands, found, results = signature.partition(") ->")
-            return Tail(_attributes(attributes), _types(operands), _types(results.strip())) if found else None
+            results, brace, shapes = results.partition("{")
+            if not found or (brace and not _SHAPES.fullmatch(brace + shapes.rstrip())):
+                return None
+            return Tail(_attributes(attributes), _types(operands), _types(results.strip()))
         attributes, found, results = text.rpartition("} -> ")
         if found and results.endswith(" {"):
             return Tail(_attributes(attributes), None, _types(results[:-2]))
