@@ -31,7 +31,7 @@ class Topology:
         if missing := self._tenants.keys() - cluster.devices.keys():
             raise CompileError(f"the cluster has no device {min(missing)}")
         self._links = LinkTable.of(cluster, self._defaults.latency)
-        self._key = (cluster, tuple(self.devices.items()), self._defaults)
+        self._key = (type(self), cluster, tuple(self.devices.items()), self._defaults)
         self._hash = hash(self._key)
         self._answers: dict[Hashable, Any] = {}
 
@@ -89,20 +89,21 @@ class Topology:
     def _slowest(self, senders: NDArray[np.int64], receivers: NDArray[np.int64]) -> tuple[float, float]:
         return self._links.slowest(senders, receivers) or (self._defaults.latency, self._defaults.bandwidth)
 
-    def _device_ids(self, ranks: Iterable[int]) -> list[int]:
+    def device_ids(self, ranks: Iterable[int]) -> list[int]:
+        """The device of each rank."""
         try:
             return [self.devices[rank] for rank in ranks]
         except KeyError as error:
             raise CompileError(f"the cluster's mapper gives rank {error} no device") from None
 
     def _nodes(self, ranks: NDArray[np.int64]) -> NDArray[np.int64]:
-        return self._links.nodes(self._device_ids(ranks.ravel().tolist())).reshape(ranks.shape)
+        return self._links.nodes(self.device_ids(ranks.ravel().tolist())).reshape(ranks.shape)
 
     def _shares(self, mesh: Mesh, capability: str, default: float) -> list[float]:
         """Ranks that share a device divide it evenly."""
         return [
             (getattr(self.cluster.devices[device].capability, capability) or default) / self._tenants[device]
-            for device in self._device_ids(mesh.ids)
+            for device in self.device_ids(mesh.ids)
         ]
 
     def __eq__(self, other: object) -> bool:
