@@ -3,6 +3,11 @@
 from typing import NamedTuple
 
 
+def printable(text: str) -> str:
+    """Text with Python's escapes for its control characters, so that no name can drive a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 class Location(NamedTuple):
     """A place in a source file. `text` is the line, where it is known."""
 
@@ -25,13 +30,14 @@ class DistirError(Exception):
 
     def __str__(self) -> str:
         if self.location is None:
-            return self.cause
-        text, at = self.location.text, self.location.column - 1
+            return printable(self.cause)
+        heading = printable(f"{self.location}: {self.cause}")
+        text, at = self.location.text.replace("\t", " "), self.location.column - 1
         if not text:
-            return f"{self.location}: {self.cause}"
+            return heading
         start = max(0, at - 60)  # pir lines run to thousands of characters
-        excerpt = text[start : start + 140].replace("\t", " ")
-        return f"{self.location}: {self.cause}\n  {excerpt}\n  {' ' * (at - start)}^"
+        margin = len(printable(text[start:at].ljust(at - start)))
+        return f"{heading}\n  {printable(text[start : start + 140])}\n  {' ' * margin}^"
 
 
 class FormatError(DistirError):

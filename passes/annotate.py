@@ -2,14 +2,16 @@
 
 import difflib
 import fnmatch
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from distir.errors import LayoutError
+from distir.arguments import unexpected
+from distir.errors import LayoutError, printable
 from distir.graph.nodes import (
     RESHARD,
     SHARD_TENSOR,
@@ -24,43 +26,43 @@ from distir.graph.nodes import (
 )
 from distir.graph.reader import read
 from distir.graph.writer import rewrite, write
-from distir.layout import Layout, Mesh, Placement
-from distir.layout.spelling import parse_layout, parse_mesh
+from distir.layout import Layout, Mesh
+from distir.layout.mesh import MeshLike, as_mesh
+from distir.layout.spelling import LayoutLike, parse_layout, parse_mesh
 
-Spelling = str | Sequence[Placement] | Layout
+_EQUALS = re.compile(r"=(?!\s*[-+\d]|[^()]*\))")
+"""An `=` that is neither in a placement, as in `Shard(dim=0)`, nor in a mesh, as in `dp=2`."""
 
 
-def annotate(module: ModuleOp, mesh: Mesh, placements: Mapping[str, Spelling] | None = None) -> ModuleOp:
+def annotate(
+    module: ModuleOp, mesh: MeshLike | None, placements: Mapping[str, LayoutLike] | None = None
+) -> ModuleOp:
     """A copy of `module` in which the named inputs and outputs lie on `mesh` as given.
 
     A name matches exactly, or else as a glob. `mesh` is also where ops run that nothing else places.
     """
-    if not isinstance(mesh, Mesh):
-        raise LayoutError(f"expected a distir.Mesh, as distir.parse_mesh gives, not {mesh!r:.60}")
-    return write(annotate_graph(read(module), mesh, placements or {}))
+    placements = {} if placements is None else placements
+    if not isinstance(placements, Mapping) or not all(isinstance(name, str) for name in placements):
+        raise unexpected("placements by name, such as {'x': 'S[0], R'}", placements, LayoutError)
+    return write(annotate_graph(read(module), None if mesh is None else as_mesh(mesh), placements))
 
 
-def parse_shards(options: Iterable[str]) -> dict[str, Spelling]:
-    """`NAME=PLACEMENTS` options. The name ends at the last `=` outside brackets."""
-    found: dict[str, Spelling] = {}
+def parse_shards(options: Iterable[str]) -> dict[str, LayoutLike]:
+    """The placements by name that `NAME=PLACEMENTS` options give. A name may hold `=` too."""
+    found: dict[str, LayoutLike] = {}
     for option in options:
-        cuts = [
-            at for at, c in enumerate(option) if c == "=" and option.count("(", at) == option.count(")", at)
-        ]
-        if not cuts:
+        if not (cuts := list(_EQUALS.finditer(option))):
             raise LayoutError(f"{option!r} is not of the form NAME=PLACEMENTS, such as 'x=S[0],R'")
-        found[option[: cuts[-1]].strip()] = option[cuts[-1] + 1 :]
+        found[option[: cuts[-1].start()]] = option[cuts[-1].end() :]
     return found
 
 
-def annotate_graph(block: Block, mesh: Mesh | None, placements: Mapping[str, Spelling]) -> Block:
+def annotate_graph(block: Block, mesh: Mesh | None, placements: Mapping[str, LayoutLike]) -> Block:
     """Change `block` as `annotate` says, and move each input's own `shard_tensor` into its type."""
     _fold_shard_tensors(block)
-    if mesh is None:
-        if placements:
-            raise LayoutError("placements need a mesh")
-        return block
     block.mesh = block.mesh or mesh
+    if not placements:
+        return block
     inputs, outputs = block.inputs(), block.outputs()
     chosen = _match(placements, inputs | outputs)
     before: dict[Node, Node] = {}
@@ -86,32 +88,34 @@ def annotate_graph(block: Block, mesh: Mesh | None, placements: Mapping[str, Spe
     return block
 
 
-def _match(placements: Mapping[str, Spelling], names: Collection[str]) -> dict[str, Spelling]:
+def _match(placements: Mapping[str, LayoutLike], names: Collection[str]) -> dict[str, LayoutLike]:
     """Each name's placements. An exact name beats a glob, and a later glob an earlier one."""
-    chosen: dict[str, Spelling] = {}
-    for pattern, spelling in placements.items():
-        if pattern not in names:
-            matches = [name for name in names if fnmatch.fnmatchcase(name, pattern)]
-            if not matches:
-                near = difflib.get_close_matches(pattern, names, n=5, cutoff=0)
-                raise LayoutError(
-                    f"no input or output matches {pattern!r}; the nearest are {', '.join(near) or 'none'}"
-                )
-            chosen |= dict.fromkeys(matches, spelling)
-    return chosen | {name: spelling for name, spelling in placements.items() if name in names}
+    exact: dict[str, LayoutLike] = {}
+    globbed: dict[str, LayoutLike] = {}
+    escaped = {_escaped(name): name for name in names}
+    for given, spelling in placements.items():
+        pattern = given.strip()
+        readings = (given, escaped.get(_escaped(given)), pattern)
+        if found := [name for name in readings if name is not None and name in names]:
+            exact[found[0]] = spelling
+        elif matches := [name for name in names if fnmatch.fnmatchcase(name, pattern)]:
+            globbed |= dict.fromkeys(matches, spelling)
+        else:
+            near = difflib.get_close_matches(pattern, names, n=5, cutoff=0)
+            raise LayoutError(
+                f"no input or output matches {pattern!r}; the nearest are {', '.join(near) or 'none'}"
+            )
+    return globbed | exact
 
 
-def _layout(name: str, spelling: Spelling, mesh: Mesh, node: Node) -> Layout:
-    ndim = port(node).ndim
+def _escaped(name: str) -> bytes:
+    """A name as it prints in any locale, which is how it comes back when it is pasted."""
+    return printable(name).encode("ascii", "backslashreplace")
+
+
+def _layout(name: str, spelling: LayoutLike, mesh: Mesh | None, node: Node) -> Layout:
     try:
-        if isinstance(spelling, str):
-            return parse_layout(spelling, mesh, ndim)
-        if not isinstance(spelling, Layout):
-            each = [spelling] if isinstance(spelling, Placement) else spelling
-            return parse_layout(", ".join(map(str, each)), mesh, ndim)
-        if len(spelling.dims) != ndim:
-            raise LayoutError(f"the layout is for {len(spelling.dims)} dimensions, not {ndim}")
-        return spelling
+        return parse_layout(spelling, mesh, port(node).ndim)
     except LayoutError as error:
         raise LayoutError(f"{name}: {error.cause}", node.location) from None
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from os import PathLike
 from typing import TYPE_CHECKING
 
 from xdsl.dialects.builtin import ModuleOp
 
+from distir.arguments import as_flag
 from distir.errors import CompileError
 from distir.graph.nodes import STEP
 from distir.graph.reader import read
-from distir.planning.cost import CostModel
+from distir.planning.arguments import CostLike, as_cost
 from distir.planning.factors import Split
 from distir.planning.search import Search
 from distir.planning.step import LOCAL_KINDS
@@ -25,9 +25,10 @@ from .formulation import Formulation
 from .fuse import BUCKET_BYTES
 from .options import parse_bytes
 from .plan import Plan
+from .unbundling import unbundle
 
 if TYPE_CHECKING:
-    from distir.planning.cluster import Cluster
+    from distir.formats.cluster import ClusterLike
 
 FUSED_LATENCY_SHARE = 1 / 8
 """What a collective's latency counts for in the second search, which bets on fusion."""
@@ -36,33 +37,33 @@ FUSED_LATENCY_SHARE = 1 / 8
 @paused_gc()
 def partition(
     module: ModuleOp,
-    cost: CostModel | None = None,
+    cost: CostLike = None,
     *,
     auto: bool = False,
     memory: int | float | str | None = None,
     strict: bool = False,
     keep: bool = False,
-    cluster: "Cluster | str | PathLike[str] | None" = None,
+    cluster: "ClusterLike | None" = None,
 ) -> Plan:
     """Plan a module for all its ranks.
 
     `auto` chooses the layouts of unannotated inputs too. `memory` bounds every rank's peak, in bytes or as
     `"300MB"`. `strict` refuses communication that is not written as a reshard, and ops without a rule.
-    `keep` takes every distributed type as given. `cluster`, or its file, gives real links and devices.
+    `keep` takes every distributed type as given. `cluster` (or its dict or file) has real links and devices.
     """
-    if not isinstance(cost, CostModel | None):
-        raise CompileError(f"expected a CostModel, not a {type(cost).__name__}")
-    limit = None if memory is None else parse_bytes(memory)
+    cost, limit = as_cost(cost), None if memory is None else parse_bytes(memory)
+    auto, strict, keep = as_flag(auto, "auto"), as_flag(strict, "strict"), as_flag(keep, "keep")
     if cluster is not None:
         from distir.formats.cluster import load_cluster
 
         from .devices import partition_on
 
-        cluster = load_cluster(cluster) if isinstance(cluster, str | PathLike) else cluster
+        cluster = load_cluster(cluster)
         return partition_on(module, cluster, cost, auto=auto, memory=limit, strict=strict, keep=keep)
-    cost, program = cost or CostModel(), annotate_graph(read(module), None, {})
+    program = annotate_graph(read(module), None, {})
     if not program.nodes:
         raise CompileError("the program has no ops")
+    unbundle(program)
     fix_shapes(program)
     use_blanks(program)
     formulation = Formulation(program, cost, auto=auto, keep=keep)

@@ -8,6 +8,7 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
+from distir.arguments import as_integer
 from distir.errors import CompileError
 from distir.formats.pir import format_attribute, to_pir
 from distir.graph.nodes import Block, Node, Word, leaves, port
@@ -121,6 +122,7 @@ class Plan:
         return self._templates[key]
 
     def graph(self, rank: int) -> Block:
+        rank = as_integer(rank, "a rank", CompileError)
         with paused_gc():
             return self._template(rank).graph(rank)
 
@@ -130,6 +132,7 @@ class Plan:
 
     def text(self, rank: int) -> str:
         """One rank's program as pir text."""
+        rank = as_integer(rank, "a rank", CompileError)
         with paused_gc():
             return self._template(rank).text(rank)
 

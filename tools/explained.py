@@ -3,6 +3,7 @@
 from html import escape
 from typing import TYPE_CHECKING
 
+from distir.arguments import as_flag
 from distir.errors import CompileError
 from distir.passes import Explanation, Plan
 
@@ -45,4 +46,4 @@ def explain(plan: Plan, *, everything: bool = False) -> Explained:
     """Why each collective of a plan is there. The result prints as text, and draws itself in a notebook."""
     if not isinstance(plan, Plan):
         raise CompileError(f"expected a plan, as distir.partition gives, not a {type(plan).__name__}")
-    return Explained(plan, everything)
+    return Explained(plan, as_flag(everything, "everything"))

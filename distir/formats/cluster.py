@@ -1,9 +1,13 @@
 """Cluster files: Paddle's cluster JSON, or a device mesh or mapper in binary or text protobuf."""
 
+import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from distir.arguments import as_path
 from distir.errors import FormatError, LayoutError
 from distir.formats.cluster_json import parse_cluster
 from distir.planning.cluster import Cluster, DeviceMesh, Mapper
@@ -14,18 +18,36 @@ _BINARY = re.compile(rb"[\x10\x18]")
 """The tags of a device mesh's shape and ids, which no text holds."""
 _TEXT_MAPPER = re.compile(r"^[^#\n]*\b(device_meshes|process_id_to_device_ids)\s*[:{<]", re.MULTILINE)
 
+ClusterLike = Cluster | Mapping[str, Any] | str | os.PathLike[str]
 
-def load_cluster(path: str | os.PathLike[str]) -> Cluster:
-    data = read_bytes(path)
+
+def load_cluster(path: ClusterLike) -> Cluster:
+    """The cluster in a file, or in a dict of what Paddle's JSON would hold."""
+    if isinstance(path, Cluster):
+        return path
+    if isinstance(path, Mapping):
+        data, path = _as_json(path), "<cluster>"
+    else:
+        data = read_bytes(path := as_path(path, "a cluster, as a dict or the path of a file", FormatError))
     try:
         if _BINARY.search(data):
-            return Cluster(_from_proto(data, str(path)))
+            return Cluster(_from_proto(data, path))
         text = data.decode("utf-8-sig", errors="replace")
         if text.lstrip().startswith(("{", "[")) or Path(path).suffix.lower() == ".json":
-            return parse_cluster(text, str(path))
-        return Cluster(_from_proto(text, str(path)))
+            return parse_cluster(text, path)
+        return Cluster(_from_proto(text, path))
     except LayoutError as error:
         raise FormatError(f"{path}: {error}") from None
+
+
+def _as_json(cluster: Mapping[str, Any]) -> bytes:
+    def plain(item: Any) -> Any:
+        return item.tolist() if hasattr(item, "tolist") else dict(item.items())
+
+    try:
+        return json.dumps(cluster, default=plain).encode()
+    except (AttributeError, TypeError, ValueError, RecursionError):
+        raise FormatError("a cluster's dict holds only dicts, lists, strings and numbers") from None
 
 
 def _from_proto(data: bytes | str, filename: str) -> Mapper:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, NoneType
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
+from distir.arguments import as_path
 from distir.dialects.attributes import attribute_of
 from distir.dialects.naming import DEFINED, create_op, fill_block, locate, pir_name, verify_op
 from distir.dialects.pir import ARG_ATTRS, KEYWORD_PREFIX, NULL_VALUE, UNUSED_KEYWORD_TYPE, YieldOp
@@ -33,6 +34,7 @@ def parse(text: str, filename: str = "<string>") -> ModuleOp:
     """Read pir text. Lines above and below the program, such as a log's, are passed over."""
     if not isinstance(text, str):
         raise FormatError(f"expected pir text, not a {type(text).__name__}; distir.load reads a file")
+    filename = filename if isinstance(filename, str) else as_path(filename, "a file's name", FormatError)
     if len(text) > MAX_FILE_BYTES or text.count(') = "') > MAX_OPS:
         raise FormatError(f"{filename}: a program has at most {MAX_OPS} ops and {MAX_FILE_BYTES} bytes")
     text = text.removeprefix("\ufeff")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distir.errors import printable
 from distir.layout.layout import Layout, chunk
 from distir.layout.mesh import Mesh
 from distir.layout.tensor import DYNAMIC, Shape
@@ -64,7 +65,7 @@ def rank_runs(ranks: Iterable[int]) -> list[str]:
 def _mesh_picture(mesh: Mesh) -> _Picture:
     def label(axes: list[int], index: int) -> str:
         coordinate = np.unravel_index(index, [mesh.shape[axis] for axis in axes])
-        return " ".join(f"{mesh.axis_name(axis):.24}={at}" for axis, at in zip(axes, coordinate))
+        return " ".join(f"{printable(mesh.axis_name(axis)):.24}={at}" for axis, at in zip(axes, coordinate))
 
     *down, across = range(mesh.ndim)
     rows = {row: label(down, row) if down else "" for row in _shown(mesh.parts(down))}
@@ -144,6 +145,7 @@ def _colour(rank: int) -> str:
 
 
 def _svg(picture: _Picture, title: str) -> str:
+    title = printable(title)
     title = title if len(title) <= 100 else title[: 100 - len(_GAP)] + _GAP
     edges = list(itertools.accumulate(((n + 2) * _CHARACTER for n in _widths(picture)), initial=1))
     width, height = max(edges[-1] + 1, len(title) * _CHARACTER), (len(picture) + 1) * _LINE + 1

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from distir.arguments import as_integer, as_integers, as_tuple, unexpected
 from distir.errors import LayoutError
-from distir.layout.mesh import Mesh
-from distir.layout.placement import Partial, Placement, Replicate, Shard
-from distir.layout.tensor import DYNAMIC, Shape
+from distir.layout.mesh import Mesh, MeshLike, as_mesh
+from distir.layout.placement import REDUCTIONS, Partial, Placement, Replicate, Shard
+from distir.layout.tensor import DYNAMIC, Shape, as_ndim
+from distir.limits import MAX_MESH_AXES
 
 if TYPE_CHECKING:
     import numpy as np
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 Box = tuple[tuple[int, int], ...]
 """A start and a stop for each dimension."""
+_PENDING = [(axis, reduction) for reduction in REDUCTIONS for axis in range(MAX_MESH_AXES)]
 
 
 def chunk(start: int, stop: int, parts: int, index: int) -> tuple[int, int]:
@@ -37,6 +40,8 @@ class Layout:
     _hash: int = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
+        if not self._is_exact():
+            self._convert()
         used = [axis for axes in self.dims for axis in axes]
         if self.pending:
             used += [axis for axis, _ in self.pending]
@@ -47,16 +52,41 @@ class Layout:
             raise LayoutError(f"a mesh axis is used twice among {used}")
         object.__setattr__(self, "_hash", hash((self.mesh, self.dims, self.pending)))
 
+    def _is_exact(self) -> bool:
+        """Whether the fields have just their declared types, as those of the passes' many layouts do."""
+        if not isinstance(self.mesh, Mesh) or type(self.dims) is not tuple or type(self.pending) is not tuple:
+            return False
+        for axes in self.dims:
+            if type(axes) is not tuple or (axes and set(map(type, axes)) != {int}):
+                return False
+        return all(type(entry) is tuple and entry in _PENDING for entry in self.pending)
+
+    def _convert(self) -> None:
+        wanted = "the mesh axes of each dimension, such as [[0], []]; distir.parse_layout takes placements"
+        dims = [as_integers(axes, wanted, LayoutError) for axes in as_tuple(self.dims, wanted, LayoutError)]
+        wanted, pending = "pairs of a mesh axis and its reduction", []
+        for entry in as_tuple(self.pending, wanted, LayoutError):
+            if len(pair := as_tuple(entry, wanted, LayoutError)) != 2:
+                raise unexpected(wanted, entry, LayoutError)
+            pending.append((as_integer(pair[0], wanted, LayoutError), Partial(pair[1]).reduction))
+        for name, value in ("mesh", as_mesh(self.mesh)), ("dims", tuple(dims)), ("pending", tuple(pending)):
+            object.__setattr__(self, name, value)
+
     def __hash__(self) -> int:
         return self._hash
 
     @classmethod
     def replicated(cls, mesh: Mesh, ndim: int) -> "Layout":
-        return cls(mesh, ((),) * ndim)
+        return cls(mesh, ((),) * as_ndim(ndim))
 
     @classmethod
-    def from_placements(cls, mesh: Mesh, placements: Sequence[Placement], ndim: int) -> "Layout":
-        """Axes that split one dimension nest in mesh order."""
+    def from_placements(cls, mesh: MeshLike, placements: Sequence[Placement], ndim: int) -> "Layout":
+        """The layout with a placement on each mesh axis. Axes that split one dimension nest in mesh order."""
+        mesh, ndim = as_mesh(mesh), as_ndim(ndim)
+        if not isinstance(placements, list | tuple) or not all(isinstance(p, Placement) for p in placements):
+            from distir.layout.spelling import parse_layout
+
+            return parse_layout(placements, mesh, ndim)
         if len(placements) != mesh.ndim:
             raise LayoutError(
                 f"{len(placements)} placements for a mesh of {mesh.ndim} axes: give one an axis"

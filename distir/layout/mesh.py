@@ -1,17 +1,23 @@
 """The process mesh. NumPy loads on first use: reading and printing a program need none."""
 
+import json
 import math
 import operator
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from distir.arguments import as_integers, as_name, as_tuple, unexpected
 from distir.errors import LayoutError
 from distir.limits import MAX_MESH_AXES, MAX_RANKS
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+_AXIS = re.compile(r"\s*(?:([^\W\d]\w*)\s*=\s*)?([0-9]{1,9})\s*")
+_IDS = re.compile(r"\s*([0-9]{1,10})\s*(?:-\s*([0-9]{1,10})\s*)?")
 
 
 def _check_shape(shape: Sequence[int]) -> None:
@@ -24,19 +30,37 @@ def _check_shape(shape: Sequence[int]) -> None:
 
 
 def _not_ranks(ids: object) -> LayoutError:
-    return LayoutError(f"a mesh is a rectangular nest of integer ranks, not {ids!r:.80}")
+    return LayoutError(f"a mesh is text like 'dp=2' or a rectangular nest of integer ranks, not {ids!r:.80}")
+
+
+def _names(given: Sequence[str]) -> tuple[str, ...]:
+    wanted = "a string to name each axis of the mesh"
+    names = [given] if isinstance(given, str) else as_tuple(given, wanted, LayoutError)
+    return tuple(as_name(name, wanted, LayoutError) for name in names)
 
 
 class Mesh:
     """Ranks arranged in a grid. Equality ignores the axis names; `key` does not."""
 
     def __init__(self, ids: Any, names: Sequence[str] | None = None) -> None:
+        """`ids` is a nest of ranks, text such as "dp=2,tp=4", sizes by name, or a mesh, Paddle's too."""
+        if isinstance(ids, str):
+            ids = _parse(ids)
+        elif isinstance(ids, Mapping):
+            ids = Mesh.from_shape(list(ids.values()), None, list(ids))
+        elif hasattr(ids, "process_ids"):
+            ids = Mesh.from_shape(ids.shape, ids.process_ids, ids.dim_names)
+        if isinstance(ids, Mesh):
+            self._fill(ids.shape, ids.ids, ids.names if names is None else names)
+            return
         import numpy as np
 
         try:
             grid = np.asarray(ids)
         except (TypeError, ValueError):
             raise _not_ranks(ids) from None
+        if not grid.ndim:
+            raise _not_ranks(ids)
         self._fill(grid.shape, grid.ravel().tolist(), names)
 
     def _fill(self, shape: Sequence[int], ids: Sequence[int], names: Sequence[str] | None) -> None:
@@ -45,7 +69,7 @@ class Mesh:
         except TypeError:
             raise _not_ranks(ids) from None
         self.shape: tuple[int, ...] = tuple(map(operator.index, shape))
-        self.names = None if names is None else (names,) if isinstance(names, str) else tuple(names)
+        self.names = None if names is None else _names(names)
         _check_shape(self.shape)
         self._positions = {rank: position for position, rank in enumerate(self.ids)}
         if len(self._positions) != len(self.ids):
@@ -62,8 +86,8 @@ class Mesh:
         cls, shape: Sequence[int], ids: Sequence[int] | None = None, names: Sequence[str] | None = None
     ) -> "Mesh":
         """A mesh from its shape and its ids in row-major order, by default 0, 1, 2..."""
-        _check_shape(shape)
-        size = math.prod(shape)
+        _check_shape(shape := as_integers(shape, "the sizes of a mesh's axes", LayoutError))
+        size, ids = math.prod(shape), None if ids is None else as_tuple(ids, "a list of ranks", LayoutError)
         if ids is not None and len(ids) != size:
             raise LayoutError(f"mesh shape {list(shape)} needs {size} process ids, not {len(ids)}")
         mesh = cls.__new__(cls)
@@ -102,7 +126,11 @@ class Mesh:
     __contains__ = contains
 
     def coordinate(self, rank: int) -> tuple[int, ...]:
-        return tuple(self.coordinates[:, self._positions[rank]].tolist())
+        try:
+            position = self._positions[rank]
+        except (KeyError, TypeError):
+            raise unexpected("one of the mesh's ranks", rank, LayoutError) from None
+        return tuple(self.coordinates[:, position].tolist())
 
     def parts(self, axes: Iterable[int]) -> int:
         """How many ranks a group along `axes` has."""
@@ -140,8 +168,57 @@ class Mesh:
         return f"Mesh({self.grid.tolist()}{f', names={self.names}' if self.names else ''})"
 
 
+MeshLike = Mesh | str | Sequence[Any] | Mapping[str, int]
+
+
+def as_mesh(given: MeshLike) -> Mesh:
+    """A mesh from any of the forms that `Mesh` takes."""
+    return given if isinstance(given, Mesh) else Mesh(given)
+
+
 def enclosing(meshes: Iterable[Mesh]) -> Mesh:
     """A mesh of every rank of `meshes`: one of them if possible."""
     distinct = list(dict.fromkeys(meshes))
     ranks = {rank for mesh in distinct for rank in mesh.ids}
     return next((mesh for mesh in distinct if mesh.size == len(ranks)), None) or Mesh(sorted(ranks))
+
+
+def _parse(text: str) -> Mesh:
+    """Axes, as `dp=2,tp=4` or `2x4`; ids as a nest, `[[0,1],[2,3]]`; or both, `dp=2,tp=2:4-7`."""
+    axes_text, colon, ids_text = text.partition(":")
+    if not colon and text.lstrip().startswith("["):
+        return Mesh(_nest(text))
+    axes = [_AXIS.fullmatch(word) for word in re.split(r"," if "=" in axes_text else r"[,xX]", axes_text)]
+    if not all(axes):
+        raise LayoutError(
+            f"cannot read the mesh {text!r:.80}: write dp=2,tp=4 or 2x4, and for other ids "
+            "than 0, 1, 2... dp=2,tp=2:4-7 or [[4,5],[6,7]]"
+        )
+    names, shape = [axis[1] for axis in axes if axis and axis[1]], [int(axis[2]) for axis in axes if axis]
+    mesh = Mesh.from_shape(shape, None, names or None)
+    return Mesh.from_shape(shape, _ids(ids_text, mesh.size), mesh.names) if colon else mesh
+
+
+def _nest(text: str) -> object:
+    try:
+        if re.fullmatch(r"[\[\]0-9,\s-]*", text):
+            return json.loads(text)
+    except (ValueError, RecursionError):
+        pass
+    raise LayoutError(f"cannot read the process ids {text!r:.80}: write them as [[0,1],[2,3]]")
+
+
+def _ids(text: str, count: int) -> list[int]:
+    """Ids and inclusive ranges between commas, or a nest."""
+    if text.lstrip().startswith("["):
+        return list(Mesh(_nest(text)).ids)
+    ids: list[int] = []
+    for word in text.split(","):
+        match = _IDS.fullmatch(word)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not span:
+            raise LayoutError(f"cannot read the process ids {word!r:.80}: write them as 0,2,4-7")
+        if len(ids) + len(span) > count:
+            raise LayoutError(f"the mesh has {count} ranks, but {text!r:.80} names more")
+        ids += span
+    return ids

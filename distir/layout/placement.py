@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from distir.arguments import as_integer
 from distir.errors import LayoutError
 
 REDUCTIONS = ("sum", "max", "min", "prod", "avg", "any", "all")
@@ -13,6 +14,9 @@ IDENTITIES = {"sum": 0, "prod": 1}
 @dataclass(frozen=True)
 class Shard:
     dim: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dim", as_integer(self.dim, "the dimension to split", LayoutError))
 
     def __str__(self) -> str:
         return f"S[{self.dim}]"
@@ -29,7 +33,7 @@ class Partial:
     reduction: str = "sum"
 
     def __post_init__(self) -> None:
-        if self.reduction not in REDUCTIONS:
+        if not isinstance(self.reduction, str) or self.reduction not in REDUCTIONS:
             raise LayoutError(f"unknown reduction {self.reduction!r}: use one of {', '.join(REDUCTIONS)}")
 
     def __str__(self) -> str:

@@ -1,12 +1,14 @@
 """Meshes and layouts as people type them."""
 
-import json
 import re
+from collections.abc import Sequence
 
+from distir.arguments import as_tuple
 from distir.errors import LayoutError
 from distir.layout.layout import Layout
-from distir.layout.mesh import Mesh
+from distir.layout.mesh import Mesh, MeshLike, as_mesh
 from distir.layout.placement import Partial, Placement, Replicate, Shard
+from distir.layout.tensor import as_ndim
 
 _PLACEMENT = re.compile(
     r"""(?:(?:oneflow|flow|dist)\.(?:sbp\.)?)?(?:
@@ -20,15 +22,53 @@ _PLACEMENT = re.compile(
     )[\s,]*""",
     re.IGNORECASE | re.VERBOSE | re.ASCII,
 )
-_AXIS = re.compile(r"\s*(?:([^\W\d]\w*)\s*=\s*)?([0-9]{1,9})\s*")
-_IDS = re.compile(r"\s*([0-9]{1,10})\s*(?:-\s*([0-9]{1,10})\s*)?")
+_ON = re.compile(r"\son\s+(?=[\d\[]|\w+\s*=)[^()]*\Z")
+"""The mesh at the end of a layout: `S[0], R on 2x2:4-7`."""
+
+LayoutLike = Layout | str | Placement | Sequence[Placement | str]
 
 
-def parse_layout(text: str, mesh: Mesh, ndim: int) -> Layout:
-    """One placement for each mesh axis, as TVM, OneFlow or Paddle spells them.
+def parse_layout(text: LayoutLike, mesh: MeshLike | None, ndim: int) -> Layout:
+    """The layout of a tensor of `ndim` dimensions, from one placement for each axis of the mesh.
 
-    Axes that split one dimension nest in mesh order, unless each gives its turn: `S[0]@1, S[0]@0`.
+    They are text as TVM, OneFlow or Paddle spells them, or a list. Axes that split one dimension nest in
+    mesh order, unless each gives its turn: `S[0]@1, S[0]@0`. A `Layout`, and text that ends with a mesh as
+    `S[0] on 2:4,5` does, keep their own mesh.
     """
+    ndim = as_ndim(ndim)
+    if isinstance(text, Layout):
+        if len(text.dims) != ndim:
+            raise LayoutError(f"the layout is for {len(text.dims)} dimensions, not {ndim}")
+        return text
+    if not isinstance(text, str):
+        # Paddle's placements too print as they are read.
+        each = [text] if hasattr(text, "is_shard") or isinstance(text, Placement) else text
+        text = ", ".join(map(str, as_tuple(each, "placements, such as 'S[0], R'", LayoutError)))
+    if found := _ON.search(text):
+        text, mesh = text[: found.start()], found[0].strip().removeprefix("on")
+    if mesh is None:
+        raise LayoutError(f"the placements {text!r:.80} need a mesh, as in 'S[0], R on dp=2,tp=4'")
+    return _read_layout(text, as_mesh(mesh), ndim)
+
+
+def names_mesh(layout: object) -> bool:
+    """Whether a layout, in any of its forms, says which mesh it is on."""
+    return isinstance(layout, Layout) or (isinstance(layout, str) and bool(_ON.search(layout)))
+
+
+def spell_layout(layout: Layout, usual: Mesh | None) -> str:
+    """A layout as `parse_layout` reads it where the mesh at hand is `usual`."""
+    from distir.layout.drawing import describe_mesh
+
+    mesh = layout.mesh
+    if mesh == usual:
+        return str(layout)
+    if not all(name.isascii() and name.isidentifier() for name in mesh.names or ()):
+        mesh = Mesh.from_shape(mesh.shape, mesh.ids)
+    return f"{layout} on {describe_mesh(mesh)}"
+
+
+def _read_layout(text: str, mesh: Mesh, ndim: int) -> Layout:
     body = text.strip()
     if body[:1] + body[-1:] in ("()", "[]"):
         body = body[1:-1]
@@ -66,42 +106,6 @@ def _in_turn(axes: tuple[int, ...], turns: dict[int, int], text: str) -> tuple[i
     return tuple(sorted(axes, key=turns.__getitem__))
 
 
-def parse_mesh(text: str) -> Mesh:
+def parse_mesh(text: MeshLike) -> Mesh:
     """Axes, as `dp=2,tp=4` or `2x4`; ids as a nest, `[[0,1],[2,3]]`; or both, `dp=2,tp=2:4-7`."""
-    axes_text, colon, ids_text = text.partition(":")
-    if not colon and text.lstrip().startswith("["):
-        return Mesh(_nest(text))
-    axes = [_AXIS.fullmatch(word) for word in re.split(r"," if "=" in axes_text else r"[,xX]", axes_text)]
-    if not all(axes):
-        raise LayoutError(
-            f"cannot read the mesh {text!r:.80}: write dp=2,tp=4 or 2x4, and for other ids "
-            "than 0, 1, 2... dp=2,tp=2:4-7 or [[4,5],[6,7]]"
-        )
-    names, shape = [axis[1] for axis in axes if axis and axis[1]], [int(axis[2]) for axis in axes if axis]
-    mesh = Mesh.from_shape(shape, None, names or None)
-    return Mesh.from_shape(shape, _ids(ids_text, mesh.size), mesh.names) if colon else mesh
-
-
-def _nest(text: str) -> object:
-    try:
-        if re.fullmatch(r"[\[\]0-9,\s-]*", text):
-            return json.loads(text)
-    except (ValueError, RecursionError):
-        pass
-    raise LayoutError(f"cannot read the process ids {text!r:.80}: write them as [[0,1],[2,3]]")
-
-
-def _ids(text: str, count: int) -> list[int]:
-    """Ids and inclusive ranges between commas, or a nest."""
-    if text.lstrip().startswith("["):
-        return list(Mesh(_nest(text)).ids)
-    ids: list[int] = []
-    for word in text.split(","):
-        match = _IDS.fullmatch(word)
-        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
-        if not span:
-            raise LayoutError(f"cannot read the process ids {word!r:.80}: write them as 0,2,4-7")
-        if len(ids) + len(span) > count:
-            raise LayoutError(f"the mesh has {count} ranks, but {text!r:.80} names more")
-        ids += span
-    return ids
+    return as_mesh(text)

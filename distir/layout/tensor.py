@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+from distir.arguments import as_integer, as_integers, unexpected
+from distir.errors import DistirError, LayoutError
 from distir.limits import MAX_ELEMENTS, MAX_TENSOR_DIMS
 
 Shape = tuple[int, ...]
@@ -64,4 +66,37 @@ class Tensor(NamedTuple):
         return "float" in self.dtype or "complex" in self.dtype
 
     def __str__(self) -> str:
-        return "x".join([*map(str, self.shape), self.dtype])
+        return "x".join(map(str, (*self.shape, self.dtype)))
+
+
+def as_dtype(given: object, kind: type[DistirError] = LayoutError) -> str:
+    """The name of an element type."""
+    if not isinstance(given, str) or given not in ITEM_SIZES:
+        raise kind(f"a dtype is one of the names {', '.join(ITEM_SIZES)}, not {given!r:.60}")
+    return given
+
+
+def as_ndim(given: object) -> int:
+    """A number of dimensions that a tensor may have."""
+    if not 0 <= (ndim := as_integer(given, "a number of dimensions", LayoutError)) <= MAX_TENSOR_DIMS:
+        raise LayoutError(f"a tensor has 0 to {MAX_TENSOR_DIMS} dimensions, not {ndim}")
+    return ndim
+
+
+def as_shape(given: object, kind: type[DistirError] = LayoutError) -> Shape:
+    """A shape that a tensor may have."""
+    wanted = f"a shape of up to {MAX_TENSOR_DIMS} sizes, with -1 for a dynamic one"
+    shape = as_integers(given, wanted, kind)
+    if len(shape) > MAX_TENSOR_DIMS or min(shape, default=0) < DYNAMIC:
+        raise unexpected(wanted, given, kind)
+    if fault := shape_fault(shape):
+        raise kind(fault)
+    return shape
+
+
+def as_tensor(given: Any) -> Tensor:
+    """A tensor's type, from a shape alone or from what has one and a dtype: a `Tensor`, a value, an array."""
+    if not hasattr(given, "dtype"):
+        return Tensor(as_shape(given))
+    dtype = getattr(given.dtype, "name", given.dtype)
+    return Tensor(as_shape(getattr(given, "shape", None)), as_dtype(dtype))

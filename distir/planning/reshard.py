@@ -8,7 +8,10 @@ import numpy as np
 
 from distir.errors import LayoutError
 from distir.layout import DYNAMIC, Layout, Shape, Tensor
+from distir.layout.spelling import LayoutLike, names_mesh, parse_layout
+from distir.layout.tensor import as_tensor
 from distir.planning import cuts as bits
+from distir.planning.arguments import CostLike, as_cost
 from distir.planning.cost import CostModel
 from distir.planning.cuts import Bits, Floats
 from distir.planning.moves import positions_in
@@ -34,9 +37,16 @@ class ReshardPlan(NamedTuple):
 
 
 def plan_reshard(
-    tensor: Tensor, source: Layout, target: Layout, cost: CostModel = _DEFAULT_COST
+    tensor: Tensor | Sequence[int], source: LayoutLike, target: LayoutLike, cost: CostLike = None
 ) -> ReshardPlan:
-    """The cheapest plan found. With nothing pending, each rank receives just what it lacks, in one step."""
+    """The cheapest plan found. With nothing pending, each rank receives just what it lacks, in one step.
+
+    A layout that names no mesh is on that of the other.
+    """
+    tensor, cost = as_tensor(tensor), as_cost(cost)
+    if not (isinstance(source, Layout) and isinstance(target, Layout)):
+        mesh = parse_layout(source if names_mesh(source) else target, None, tensor.ndim).mesh
+        source, target = parse_layout(source, mesh, tensor.ndim), parse_layout(target, mesh, tensor.ndim)
     # Meshes that differ only in their names are equal, but the steps must keep the names.
     return _plan(tensor.shape, tensor.dtype, source, target, cost, source.mesh.names, target.mesh.names)
 

@@ -80,8 +80,10 @@ def test_a_mistake_is_refused_at_its_line_and_leaves_no_trace(mistake, message):
 
 def test_a_value_of_another_builder_is_refused():
     b = distir.Builder()
-    b.output("y", b.op("relu", distir.Builder().input("x", [2])))
-    with pytest.raises(CompileError, match="relu uses a 2xfloat32 of another builder"):
+    with pytest.raises(CompileError, match="uses a 2xfloat32 of another builder"):
+        b.op("relu", distir.Builder().input("x", [2]))
+    b.output("y", b.op("relu", distir.Value(distir.Tensor((2,)))))
+    with pytest.raises(CompileError, match="relu uses a value that no earlier op made"):
         b.module()
 
 

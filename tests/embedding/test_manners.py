@@ -88,7 +88,7 @@ FAULTS = {
     "taken name": lambda: distir.register_op("pd_op.relu", np.abs),
     "text to partition": lambda: distir.partition(distir.to_pir(module())),
     "text to annotate": lambda: distir.annotate("model.pir", MESH),
-    "text for a mesh": lambda: distir.annotate(module(), "dp=2", {"x": "R"}),
+    "bad text for a mesh": lambda: distir.annotate(module(), "dp", {"x": "R"}),
     "number to run": lambda: distir.run(3, {}),
 }
 

@@ -10,6 +10,7 @@ import numpy as np
 
 import distir
 from distir import Builder, Layout, Mesh, Tensor
+from distir.graph.builder import NodeBuilder
 from distir.graph.nodes import DATA, IF, SHADOW_OUTPUT, WHILE, Block, Node, Value
 from distir.runtime.manifest import Manifest, Port
 from distir.runtime.program import Program
@@ -56,7 +57,7 @@ def like(value):
 def loop(b, carried, turns, body):
     """Append `for turn in range(turns): carried = body(b, turn, carried)`, in which `turn` is a tensor."""
     start, stop = b.full((1,), 0, "int64"), b.full((1,), turns, "int64")
-    inner, args = Builder(), [like(start), like(carried)]
+    inner, args = NodeBuilder(), [like(start), like(carried)]
     after = body(inner, *args)
     count = inner.op("add", args[0], inner.full((1,), 1, "int64"))
     block = Block(inner.nodes, args, [inner.op("less_than", count, stop), count, after])
@@ -68,7 +69,7 @@ def loop(b, carried, turns, body):
 def branch(b, condition, then, otherwise):
     blocks = []
     for make in then, otherwise:
-        inner = Builder()
+        inner = NodeBuilder()
         blocks.append(Block(inner.nodes, [], [make(inner)]))
     b.nodes.append(Node(IF, [condition], [result := like(blocks[0].yields[0])], {}, blocks=blocks))
     return result

@@ -9,6 +9,7 @@ from runtime.programs import loop, matmul, mlp, mlp_inputs, mlp_output, nested_f
 import distir
 from distir import Builder, Mesh, Tensor, parse_layout
 from distir.errors import RunError
+from distir.graph.builder import NodeBuilder
 from distir.graph.nodes import PYLAYER, Block, Node, Value
 
 PAIR = Mesh([0, 1])
@@ -45,7 +46,7 @@ def test_branches_nest_in_loops(placements):
 
 
 def test_a_loop_may_never_turn_and_a_pylayer_reads_outer_values():
-    b, inner = Builder(), Builder()
+    b, inner = Builder(), NodeBuilder()
     x = b.input("x", (3,))
     same = loop(b, x, 0, lambda c, _, h: c.op("add", h, h))
     block = Block(inner.nodes, [], [inner.op("multiply", same, x)])
