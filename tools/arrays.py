@@ -20,14 +20,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def given_inputs(args: argparse.Namespace) -> dict[str, Any]:
-    from distir.formats.arrays import read_arrays
+    from distir.formats.arrays import list_arrays
 
-    return {name: array for path in args.inputs for name, array in read_arrays(path).items()}
+    return {name: array for path in args.inputs for name, array in list_arrays(path).items()}
 
 
 def saved_weights(model: str, names: list[str]) -> dict[str, Any]:
     """The parameters that Paddle saved beside a model, if it did."""
-    from distir.formats.pdiparams import read_parameters, weights_beside
+    from distir.formats.loading import weights_beside
+    from distir.formats.pdiparams import read_parameters
 
     weights = weights_beside(model)
     return read_parameters(weights, names) if weights else {}

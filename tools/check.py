@@ -7,6 +7,7 @@ from distir.errors import RunError
 
 from . import arrays, model
 from .progress import progress
+from .terminal import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,12 +46,12 @@ def run(args: argparse.Namespace) -> None:
         shown.stage("running")
         agreements = check(plan, inputs, seed=args.seed, tolerance=args.tolerance, kernels=args.kernels)
     if seeded:
-        print(f"seeded inputs: {listed(seeded)}")
+        show(f"seeded inputs: {listed(seeded)}")
     for name, array, error in agreements:
         odd = np.count_nonzero(~np.isfinite(widened(array)))
-        print(
+        show(
             f"{name}: {'x'.join([*map(str, array.shape), array.dtype.name])}, largest difference {error:.2g}"
             + (f" ({odd} of {array.size} elements are not finite)" if odd else "")
         )
     count = len(plan.ranks)
-    print(f"ok: {count} {'ranks match' if count > 1 else 'rank matches'} one device")
+    show(f"ok: {count} {'ranks match' if count > 1 else 'rank matches'} one device")

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
+from distir import errors
 from distir.layout import Layout, Mesh, Partial, Shard
 from distir.layout.drawing import describe_mesh, rank_runs
 from distir.layout.tensor import DYNAMIC, NOMINAL_EXTENT
@@ -39,7 +40,7 @@ class Line(NamedTuple):
 def printable(text: str) -> str:
     """A name from a model can hold escape sequences, and be of any length."""
     short = text if len(text) <= _LONGEST else f"{text[: _LONGEST - 23]}...{text[-20:]}"
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in short)
+    return errors.printable(short)
 
 
 def plural(count: int, noun: str) -> str:

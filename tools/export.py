@@ -37,16 +37,17 @@ def run(args: argparse.Namespace) -> None:
     def message(attr: object) -> bytes:
         return encode_text(attr, flat=args.flat).encode() if args.text else encode(attr, flat=args.flat)
 
+    model.check_output(args, args.output)
     program = model.compile_model(args, model.load_model(args)).propagated
-    with whole_file(args.output) as path:
+    with whole_file(args.output) as file:
         if not args.ops:
-            path.write_bytes(message(program_attr(program)))
+            file.write(message(program_attr(program)))
             return
         nodes = list(program.walk())
         for pattern in args.ops:
             if not any(fnmatchcase(node.name, pattern) for node in nodes):
                 raise CompileError(f"--ops {pattern!r} matches no op; names are like {nodes[-1].name}")
-        with ZipFile(path, "w") as archive:
+        with ZipFile(file, "w") as archive:
             for at, node in enumerate(nodes):
                 if any(fnmatchcase(node.name, pattern) for pattern in args.ops):
                     name = f"{at:0{len(str(len(nodes)))}}.{quote(node.name, safe='')}"

@@ -1,11 +1,11 @@
 """The `distir` command. Each subcommand is a module with `add_arguments` and `run`, loaded on use."""
 
-import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from .exits import compiling, guarded
+from .terminal import Parser
 
 COMMANDS = {
     "partition": "write one program for each rank",
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(words: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="distir", description="A distributed-tensor compiler.")
+    parser = Parser(prog="distir", description="A distributed-tensor compiler.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         subparser = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")

@@ -2,9 +2,11 @@
 
 import argparse
 import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from distir.errors import LayoutError
+from distir.errors import LayoutError, printable
+from distir.support import check_target, protect
 
 from . import costs
 
@@ -35,23 +37,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     costs.add_arguments(parser)
 
 
+def given_files(args: argparse.Namespace) -> list[str | Path]:
+    """The files of the model and of the cluster, which no output may replace."""
+    from distir.formats.loading import source_files
+
+    return [*source_files(args.model), *([args.cluster] if args.cluster else [])]
+
+
+def check_output(args: argparse.Namespace, path: str) -> None:
+    """Refuse an output file before the work for it is done."""
+    check_target(path)
+    protect(given_files(args), path)
+
+
 def load_model(args: argparse.Namespace) -> "ModuleOp":
     from distir.formats.loading import load
-    from distir.layout.spelling import parse_mesh
+    from distir.layout.spelling import names_mesh, parse_mesh
     from distir.passes import annotate, parse_shards
 
-    if args.shard and not args.mesh:
+    if not args.mesh and not all(map(names_mesh, args.shard)):
         raise LayoutError("--shard needs --mesh, such as --mesh dp=2,tp=4")
-    if not args.mesh:
+    if not (args.mesh or args.shard):
         return load(args.model)
-    mesh, placements = parse_mesh(args.mesh), parse_shards(args.shard)
+    mesh, placements = parse_mesh(args.mesh) if args.mesh else None, parse_shards(args.shard)
     return annotate(load(args.model), mesh, placements)
 
 
 def is_sharded(args: argparse.Namespace, module: "ModuleOp") -> bool:
     from distir.dialects.types import describe
 
-    if args.mesh or args.auto or args.memory or args.cluster:
+    if args.mesh or args.shard or args.auto or args.memory or args.cluster:
         return True
     described = (describe(result.type) for op in module.walk() for result in op.results)
     return any(tensor and tensor[1] for tensor in described)
@@ -71,6 +86,22 @@ def plan_model(args: argparse.Namespace, progress: "Progress") -> "Plan":
     return compile_model(args, module)
 
 
-def shard_options(plan: "Plan") -> list[str]:
-    """The inputs' layouts, as options that give them again."""
-    return [f"--shard {shlex.quote(f'{name}={port.layout}')}" for name, port in plan.manifest.inputs.items()]
+def shards(args: argparse.Namespace, plan: "Plan", explicit: bool = False) -> dict[str, str]:
+    """Each input's placements, followed by its mesh where that is not the one of --mesh.
+
+    Without --mesh, the first input's mesh goes without saying, unless `explicit`.
+    """
+    from distir.layout.spelling import parse_mesh, spell_layout
+
+    layouts = {name: port.layout for name, port in plan.manifest.inputs.items()}
+    first = None if explicit else next((layout.mesh for layout in layouts.values()), None)
+    usual = parse_mesh(args.mesh) if args.mesh else first
+    return {name: spell_layout(layout, usual) for name, layout in layouts.items()}
+
+
+def shard_options(args: argparse.Namespace, plan: "Plan") -> list[str]:
+    """The inputs' layouts, as options that give them again when they are pasted into a shell."""
+    return [
+        f"--shard{'=' if name.startswith('-') else ' '}{shlex.quote(f'{printable(name)}={placements}')}"
+        for name, placements in shards(args, plan, explicit=True).items()
+    ]

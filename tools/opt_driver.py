@@ -18,8 +18,10 @@ from xdsl.utils.exceptions import ArgSpecParseError, DiagnosticException, Shrink
 from xdsl.xdsl_opt_main import xDSLOptMain
 
 from distir.errors import CompileError, DistirError, FormatError
-from distir.formats.loading import STDIN, format_of, parser_for, read_source
-from distir.support import whole_file
+from distir.formats.loading import STDIN, format_of, parser_for, read_source, source_files
+from distir.support import protect, whole_file
+
+from .terminal import Parser, emit
 
 _SEPARATOR = "// -----"
 
@@ -62,7 +64,7 @@ class DistirOpt(xDSLOptMain):
 
     def register_all_arguments(self, arg_parser: argparse.ArgumentParser) -> None:
         super().register_all_arguments(arg_parser)
-        arg_parser.prog = "distir-opt"
+        arg_parser.__class__, arg_parser.prog = Parser, "distir-opt"  # xDSL makes the parser
         arg_parser.set_defaults(target="pir")
 
     def setup_pipeline(self) -> None:
@@ -81,6 +83,9 @@ class DistirOpt(xDSLOptMain):
     def convert(self) -> int:
         """Do what the arguments ask. Returns the exit status."""
         args, printed, failed = self.args, [], False
+        to_stdout = args.output_file in (None, "-")
+        if not to_stdout:
+            protect(source_files(args.input_file or "-"), args.output_file)
         for chunk in self.chunks(read_source(args.input_file or "-")):
             module = None
             try:
@@ -94,13 +99,12 @@ class DistirOpt(xDSLOptMain):
                     raise
                 printed.append(f"{error}\n")
                 failed = True
-        output = f"{_SEPARATOR}\n".join(printed).encode()
-        if failed or args.output_file in (None, "-"):
-            sys.stdout.flush()
-            sys.stdout.buffer.write(output)
+        output = f"{_SEPARATOR}\n".join(printed)
+        if failed or to_stdout:
+            emit(output)
         else:
-            with whole_file(args.output_file) as scratch:
-                scratch.write_bytes(output)
+            with whole_file(args.output_file) as file:
+                file.write(output.encode())
         return int(args.shrink)
 
     def chunks(self, text: str) -> Iterator[str]:
@@ -138,9 +142,9 @@ class DistirOpt(xDSLOptMain):
             if not self.args.disable_verify:
                 verify_module(module)
             if self.args.print_between_passes and step is not self.pipeline.passes[-1]:
-                print(f"IR after {step.name}:\n{self.emit(module)}")
-        return self.emit(module)
+                emit(f"IR after {step.name}:\n{self.printed(module)}\n")
+        return self.printed(module)
 
-    def emit(self, module: ModuleOp) -> str:
+    def printed(self, module: ModuleOp) -> str:
         with _options():
             return self.output_resulting_program(module)

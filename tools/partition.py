@@ -2,11 +2,11 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
 from . import model
 from .progress import progress
+from .terminal import show, show_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from distir.formats.pdiparams import weights_beside
+    from distir.formats.loading import weights_beside
     from distir.runtime.folder import write_folder
 
     with progress() as shown:
@@ -34,16 +34,23 @@ def run(args: argparse.Namespace) -> None:
             report["devices"] = {rank: topology.devices[rank] for rank in plan.ranks}
             extra["mapper.bin"] = mapper_bytes(topology)
         if args.auto:
-            report["shards"] = {name: str(port.layout) for name, port in plan.manifest.inputs.items()}
+            report["shards"] = model.shards(args, plan)
         ranks = None if args.rank is None else [args.rank]
-        weights = weights_beside(Path(args.model))
         shown.stage("writing", len(ranks or plan.ranks))
-        write_folder(plan, args.output, ranks, weights=weights, extra=extra, after_rank=shown.advance)
+        write_folder(
+            plan,
+            args.output,
+            ranks,
+            weights=weights_beside(args.model),
+            extra=extra,
+            given=model.given_files(args),
+            after_rank=shown.advance,
+        )
     if args.json:
-        print(json.dumps(report, indent=1))
+        show_text(json.dumps(report, indent=1))
         return
-    print(f"wrote {len(ranks or plan.ranks)} of {len(plan.ranks)} ranks to {args.output}")
+    show(f"wrote {len(ranks or plan.ranks)} of {len(plan.ranks)} ranks to {args.output}")
     if wants_report:
-        print(plan.report)
+        show_text(str(plan.report))
     if args.auto:
-        print("chosen layouts:", *model.shard_options(plan), sep="\n  ")
+        show("chosen layouts:", *(f"  {option}" for option in model.shard_options(args, plan)))

@@ -21,6 +21,7 @@ from distir.planning.topology import Topology
 from distir.planning.traffic import least_received, peak_bytes, step_traffic, total_traffic
 
 from . import costs
+from .terminal import show_text
 
 _MAX_ELEMENTS = 1 << 42
 """What one rank sends to all others must fit in 64 bits."""
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         cost = replace(cost, topology=topology)
         placed["devices"] = {rank: topology.devices.get(rank) for rank in _ranks(source, target)}
     figures = _figures(tensor, source, target, plan_reshard(tensor, source, target, cost)) | placed
-    print(json.dumps(figures, indent=2) if args.json else _text(tensor, source, target, figures))
+    show_text(json.dumps(figures, indent=2) if args.json else _text(tensor, source, target, figures))
 
 
 def _ranks(source: Layout, target: Layout) -> list[int]:

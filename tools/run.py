@@ -1,19 +1,21 @@
 """`distir run`: a model or a partitioned folder, on the simulator or under MPI."""
 
 import argparse
-import errno
 import os
 import re
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from distir.errors import RunError
+from distir.support import check_target, is_same_file, protect, uninterrupted
 
 from . import arrays, model
+from .exits import unwinding
 
 if TYPE_CHECKING:
+    from distir.runtime.manifest import Manifest
     from distir.runtime.program import Program
     from distir.runtime.session import Backend
 
@@ -60,49 +62,89 @@ def _run(args: argparse.Namespace, backend: "Backend") -> None:
     from distir.formats.arrays import staged_arrays
     from distir.runtime.session import Session
 
-    target = Path(args.outputs)
     with backend.together():
         if backend.leads or args.shards:
-            _check_target(target)
+            check_target(args.outputs)
         program, inputs = _program(args), arrays.given_inputs(args)
-    session = Session(program, backend=backend, kernels=args.kernels)
-    shards = session.run_shards(session.scatter(inputs), state=args.state, seed=args.seed)
+        if backend.leads:
+            _check_outputs(args, program.manifest)
+    target, session = Path(args.outputs), Session(program, backend=backend, kernels=args.kernels)
+    shards = session.run_shards(session.scatter(session.select(inputs)), state=args.state, seed=args.seed)
     if args.shards:
-        files = {target.with_suffix(f".rank{rank}{target.suffix}"): own for rank, own in shards.items()}
+        files = {_shard_file(target, rank): own for rank, own in shards.items()}
     else:
         outputs = session.gather(shards, state=args.state)
         files = {target: outputs} if backend.leads else {}
+    stoppable = unwinding() if args.backend == "sim" else nullcontext()  # MPI's waits handle no signal
     # No file appears until every process has written its own.
-    with backend.together(), ExitStack() as staged, backend.together():
-        for path, contents in files.items():
-            staged.enter_context(staged_arrays(path, contents, _SHARD_NOTE if args.shards else ""))
-    if args.shards and backend.leads:
-        _remove_other_shards(target, session.manifest.ranks)
+    with stoppable, backend.together(), ExitStack() as committing, ExitStack() as staged:
+        with backend.together():
+            for path, contents in files.items():
+                staged.enter_context(staged_arrays(path, contents, _SHARD_NOTE if args.shards else ""))
+        if args.shards:
+            committing.enter_context(uninterrupted())
+            staged.close()
+            if backend.leads:
+                _remove_other_shards(args, program.manifest.ranks)
 
 
-def _remove_other_shards(target: Path, ranks: Collection[int]) -> None:
-    """An earlier run on other ranks may have left some."""
+def _shard_file(target: Path, rank: int) -> Path:
+    return target.with_suffix(f".rank{rank}{target.suffix}")
+
+
+def _is_shard(path: Path) -> bool:
     from distir.formats.arrays import note_of
 
-    pattern, current = rf"{re.escape(target.stem)}\.rank(\d+){re.escape(target.suffix)}", set(ranks)
+    return path.is_file() and note_of(path) == _SHARD_NOTE
+
+
+def _model_files(args: argparse.Namespace) -> list[str | Path]:
+    from distir.runtime.folder import files_of
+
+    return [*files_of(Path(args.model))] if os.path.isdir(args.model) else model.given_files(args)
+
+
+def _input_files(args: argparse.Namespace) -> list[Path]:
+    from distir.formats.arrays import array_files
+
+    return [file for path in args.inputs for file in array_files(path)]
+
+
+def _check_outputs(args: argparse.Namespace, manifest: "Manifest") -> None:
+    """Refuse, before the run, outputs that cannot be written or that would replace a file of the user's."""
+    from distir.formats.arrays import check_writable, list_arrays
+
+    names = {*manifest.outputs, *(manifest.state if args.state else ())}
+    check_writable(target := Path(args.outputs), names)
+    sources, inputs = _model_files(args), _input_files(args)
+    if not args.shards:
+        # A training step may go on from the last one's outputs, every one of which it writes anew.
+        is_input = any(is_same_file(target, file) for file in inputs)
+        goes_on = args.state and is_input and list_arrays(target).keys() == names
+        return protect(sources if goes_on else [*sources, *inputs], target)
+    for path in (_shard_file(target, rank) for rank in manifest.ranks):
+        if os.path.lexists(path):
+            protect([*sources, *inputs], path)
+            if not _is_shard(path):
+                raise RunError(f"{path} is in the way, and --shards did not write it")
+
+
+def _remove_other_shards(args: argparse.Namespace, ranks: Collection[int]) -> None:
+    """Remove the files that an earlier run wrote for other ranks, unless this one read them."""
+    target, inputs, current = Path(args.outputs), _input_files(args), set(ranks)
+    pattern = rf"{re.escape(target.stem)}\.rank(0|[1-9][0-9]*){re.escape(target.suffix)}"
     for path in target.parent.iterdir():
         found = re.fullmatch(pattern, path.name)
-        if found and int(found[1]) not in current and note_of(path) == _SHARD_NOTE:
+        is_stale = found and int(found[1]) not in current and not path.is_symlink() and _is_shard(path)
+        if is_stale and not any(is_same_file(path, file) for file in inputs):
             path.unlink()
-
-
-def _check_target(target: Path) -> None:
-    """Better now than after the run."""
-    if target.is_dir() or not target.parent.is_dir():
-        code = errno.EISDIR if target.is_dir() else errno.ENOENT
-        raise OSError(code, os.strerror(code), str(target))
 
 
 def _program(args: argparse.Namespace) -> "Program":
     from distir.graph.reader import read
     from distir.runtime.program import parameter_names, program_of
 
-    if Path(args.model).is_dir():
+    if os.path.isdir(args.model):
         if args.mesh or args.shard or args.auto or args.memory or args.strict or args.cluster:
             raise RunError(f"{args.model} is already partitioned, so it takes no sharding options")
         return program_of(args.model)

@@ -5,6 +5,7 @@ import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Attribute
 
 from distir.errors import FormatError
@@ -35,6 +36,8 @@ def spell(value: Any, names: bool = False) -> str:
     match value:
         case Word():
             return str(value)
+        case str() if "\r\n" in value:  # which would be read as the end of a line in Windows' style
+            return spell(StringAttr(value))
         case str():
             return '"' + value.replace('"', '\\"') + '"'
         case bool():

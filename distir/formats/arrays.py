@@ -1,30 +1,37 @@
 """Files of named arrays: .npz, .safetensors, a .npy, or a folder of them. Nothing is ever unpickled."""
 
+import json
 import math
+import operator
 import os
+import stat
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from distir.arguments import as_path
 from distir.errors import FormatError
-from distir.support import whole_file
+from distir.limits import MAX_FILE_BYTES
+from distir.support import naming, whole_file
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """Before a zip member's data: ends in the lengths of its name and of its extra field."""
+_LONGEST_MEMBER_NAME = 0xFFFF
 _BLOCK = 1 << 20
+_LENGTH, _METADATA = struct.Struct("<Q"), "__metadata__"
+"""What starts a .safetensors file, before a JSON header of that length; and the header's reserved key."""
 _SAFETENSORS_DTYPES = {
     "BOOL": "bool", "U8": "uint8", "U16": "uint16", "U32": "uint32", "U64": "uint64", "I8": "int8",
     "I16": "int16", "I32": "int32", "I64": "int64", "F16": "float16", "BF16": "bfloat16", "F32": "float32",
@@ -32,13 +39,35 @@ _SAFETENSORS_DTYPES = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Stored:
-    """An array in a file. Indexing reads only what is asked for, unless the file is compressed."""
-
+class _Header(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     load: Callable[[], NDArray[Any]]
+
+
+class Stored:
+    """An array in a file, of which nothing is read until it is used.
+
+    Indexing reads only what is asked for, unless the file is compressed.
+    """
+
+    def __init__(self, read_header: Callable[[], _Header]) -> None:
+        self._read_header = read_header
+
+    @cached_property
+    def header(self) -> _Header:
+        return self._read_header()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.header.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.header.dtype
+
+    def load(self) -> NDArray[Any]:
+        return self.header.load()
 
     def __getitem__(self, index: Any) -> NDArray[Any]:
         return np.asarray(self.load()[index])
@@ -48,31 +77,59 @@ class Stored:
 
 
 def read_arrays(path: str | os.PathLike[str]) -> dict[str, Stored]:
-    """Reads the headers only. A .npy file is named by its stem, in which `%2F` stands for `/`."""
-    path = Path(path)
-    if path.is_dir():
-        return {name: stored for file in sorted(path.glob("*.npy")) for name, stored in _npy(file).items()}
-    return {".npy": _npy, ".safetensors": _safetensors}.get(path.suffix.lower(), _npz)(path)
+    """The arrays of a file or a folder by name, unread. One that is bad is refused only if it is used,
+    or if all are. A .npy file is named by its stem, in which `%2F` stands for `/`."""
+    arrays, faults = list_arrays(path), []
+    for stored in arrays.values():
+        try:
+            if stored.header:
+                return arrays
+        except (FormatError, OSError) as fault:
+            faults.append(fault)
+    if faults:
+        raise faults[0]
+    return arrays
+
+
+def list_arrays(path: str | os.PathLike[str]) -> dict[str, Stored]:
+    """As `read_arrays`, but it looks at no array at all."""
+    readers = {".npy": _npy, ".safetensors": _safetensors}
+    return {
+        name: stored
+        for file in array_files(path)
+        for name, stored in readers.get(file.suffix.lower(), _npz)(file).items()
+    }
+
+
+def array_files(path: str | os.PathLike[str]) -> list[Path]:
+    """The file at `path`, or the .npy files of the folder there."""
+    path = Path(as_path(path, kind=FormatError))
+    if not stat.S_ISDIR(path.stat().st_mode):
+        return [path]
+    return sorted(file for file in path.iterdir() if file.suffix.lower() == ".npy")
 
 
 @contextmanager
-def _reading(path: Path, kind: str) -> Iterator[None]:
+def _reading(path: Path, kind: str, name: str | None = None) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, TypeError, EOFError, RuntimeError, OverflowError, SyntaxError, TokenError,
-            struct.error, zipfile.BadZipFile, zlib.error) as error:  # fmt: skip
+            LookupError, struct.error, zipfile.BadZipFile, zlib.error) as error:  # fmt: skip
         if isinstance(error, OSError) and error.filename:
             raise
-        raise FormatError(f"{path}: not a valid {kind} file: {str(error) or 'it is cut short'}") from None
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or "it is cut short"
+        member = "" if name is None else f" (in the array {name!r})"
+        raise FormatError(f"{path}: not a valid {kind} file: {cause}{member}") from None
 
 
 def _mapped(file: Path, offset: int, shape: tuple[int, ...], dtype: Any, order: Any = "C") -> NDArray[Any]:
     if 0 in shape:
         return np.empty(shape, dtype)
-    return np.memmap(file, dtype, "r", offset, (math.prod(shape),)).reshape(shape, order=order)
+    with naming(file):
+        return np.memmap(file, dtype, "r", offset, (math.prod(shape),)).reshape(shape, order=order)
 
 
-def _header(stream: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype[Any], str]:
+def _npy_header(stream: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype[Any], str]:
     """The shape, dtype and order of a .npy of `size` bytes. The stream is left at the data."""
     read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, fortran, dtype = read(stream)
@@ -84,33 +141,33 @@ def _header(stream: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype[Any
 
 
 def _npy(path: Path) -> dict[str, Stored]:
-    with _reading(path, ".npy"), path.open("rb") as stream:
-        shape, dtype, order = _header(stream, path.stat().st_size)
-        return {
-            unquote(path.stem): Stored(
-                shape, dtype, partial(_mapped, path, stream.tell(), shape, dtype, order)
-            )
-        }
+    def header() -> _Header:
+        with _reading(path, ".npy"), path.open("rb") as stream:
+            shape, dtype, order = _npy_header(stream, path.stat().st_size)
+            return _Header(shape, dtype, partial(_mapped, path, stream.tell(), shape, dtype, order))
+
+    return {unquote(path.stem): Stored(header)}
 
 
 def _npz(path: Path) -> dict[str, Stored]:
-    found = {}
+    def header(name: str, member: zipfile.ZipInfo) -> _Header:
+        with _reading(path, ".npz", name), archive.open(member) as stream:
+            shape, dtype, _ = _npy_header(stream, member.file_size)
+        return _Header(shape, dtype, partial(_member, path, archive, name, member))
+
     with _reading(path, ".npz"):
         archive = zipfile.ZipFile(path)  # stays open for as long as one of its arrays may be read
-        for member in archive.infolist():
-            with archive.open(member) as stream:
-                shape, dtype, _ = _header(stream, member.file_size)
-            found[member.filename.removesuffix(".npy")] = Stored(
-                shape, dtype, partial(_member, path, archive, member)
-            )
-    return found
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        if members and not any(member.filename.endswith(".npy") for member in members.values()):
+            raise ValueError("it is a zip of other files than .npy")
+    return {name: Stored(partial(header, name, member)) for name, member in members.items()}
 
 
-def _member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
-    with _reading(path, ".npz"), archive.open(member) as stream:
+def _member(path: Path, archive: zipfile.ZipFile, name: str, member: zipfile.ZipInfo) -> NDArray[Any]:
+    with _reading(path, ".npz", name), archive.open(member) as stream:
         if member.compress_type != zipfile.ZIP_STORED or member.file_size <= _BLOCK:
             return npy.read_array(stream, allow_pickle=False)
-        shape, dtype, order = _header(stream, member.file_size)
+        shape, dtype, order = _npy_header(stream, member.file_size)
         skipped = stream.tell()
         while stream.read(_BLOCK):  # zipfile checks the CRC when it reaches the end
             pass
@@ -121,26 +178,40 @@ def _member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> ND
 
 
 def _safetensors(path: Path) -> dict[str, Stored]:
-    from safetensors import SafetensorError, safe_open
+    """The library would copy what it reads, and refuse a whole file for one element type that it lacks."""
 
-    import_module("ml_dtypes")  # teaches NumPy the names of the narrow floats
-    offset = path.stat().st_size
-    try:
-        with safe_open(path, "numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.offset_keys()}
-            types = {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
-    except SafetensorError as error:
-        raise FormatError(f"{path}: not a valid .safetensors file: {error}") from None
-    # The library copies what it reads. But it has checked that the tensors tile the end of the file,
-    # in this order, so they can be mapped.
-    found = {}
-    for name, (shape, code) in reversed(types.items()):
-        if code not in _SAFETENSORS_DTYPES:
-            raise FormatError(f"{path}: {name!r} has the element type {code}, which distir does not read")
-        dtype = np.dtype(_SAFETENSORS_DTYPES[code])
-        offset -= math.prod(shape) * dtype.itemsize
-        found[name] = Stored(shape, dtype, partial(_mapped, path, offset, shape, dtype))
-    return dict(reversed(found.items()))
+    def header(name: str, entry: Any) -> _Header:
+        import_module("ml_dtypes")  # teaches NumPy the names of the narrow floats
+        with _reading(path, ".safetensors", name):
+            if (code := entry["dtype"]) not in _SAFETENSORS_DTYPES:
+                raise FormatError(f"{path}: {name!r} has the element type {code}, which distir does not read")
+            dtype, shape = np.dtype(_SAFETENSORS_DTYPES[code]), tuple(map(operator.index, entry["shape"]))
+            begin, end = map(operator.index, entry["data_offsets"])
+            if min((begin, *shape)) < 0 or end - begin != math.prod(shape) * dtype.itemsize:
+                raise ValueError(f"its offsets do not fit an array of shape {list(shape)}")
+        return _Header(shape, dtype, partial(_mapped, path, start + begin, shape, dtype))
+
+    with _reading(path, ".safetensors"), path.open("rb") as file:
+        size, (length,) = path.stat().st_size, _LENGTH.unpack(file.read(_LENGTH.size))
+        if (start := _LENGTH.size + length) > min(size, MAX_FILE_BYTES):
+            raise ValueError("it is shorter than its header")
+        entries = dict(json.loads(file.read(length)))
+        entries.pop(_METADATA, None)
+        if start + max((entry["data_offsets"][1] for entry in entries.values()), default=0) != size:
+            raise ValueError("it is not as long as its header says")
+    return {name: Stored(partial(header, name, entry)) for name, entry in entries.items()}
+
+
+def check_writable(path: str | os.PathLike[str], names: Iterable[str]) -> None:
+    """Refuse a file that could not give back arrays of these names."""
+    if (suffix := Path(path).suffix.lower()) == ".npy":
+        raise FormatError(f"{path}: a .npy file holds one array and no name: use .npz or .safetensors")
+    for name in names:
+        if suffix == ".safetensors":
+            if name == _METADATA:
+                raise FormatError(f"{path}: a .safetensors file cannot hold the name {name!r}: use .npz")
+        elif "\0" in name or len(f"{name}.npy".encode()) > _LONGEST_MEMBER_NAME:
+            raise FormatError(f"{path}: a zip cannot hold the name {name!r:.80}: use .safetensors")
 
 
 @contextmanager
@@ -148,10 +219,14 @@ def staged_arrays(
     path: str | os.PathLike[str], arrays: Mapping[str, NDArray[Any]], note: str = ""
 ) -> Iterator[None]:
     """Write a .safetensors file, or else an .npz, which appears only if the block succeeds."""
+    check_writable(path, arrays)
     write = _write_safetensors if Path(path).suffix.lower() == ".safetensors" else _write_npz
-    with whole_file(path) as scratch:
-        with scratch.open("wb") as file:
+    with whole_file(path) as file:
+        try:
             write(file, arrays, note)
+        except FormatError as error:
+            raise FormatError(f"{path}: {error.cause}") from None
+        file.flush()  # a full disk shows now, while the block can still be called off
         yield
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
 
+from distir.arguments import as_path
 from distir.errors import FormatError, Location
 from distir.support import read_bytes, read_stream
 
@@ -15,8 +16,23 @@ STDIN = "<stdin>"
 
 def load(path: str | os.PathLike[str]) -> ModuleOp:
     """Read MLIR text (`.mlir`), Paddle's JSON (`.json`) or pir text (any other name; `-` is stdin)."""
-    name = os.fspath(path)
+    name = as_path(path, kind=FormatError)
     return parser_for(format_of(name))(read_source(name), STDIN if name == "-" else name)
+
+
+def source_files(name: str) -> list[str | Path]:
+    """The files that make up a model: its own, or whatever stdin is for `-`, and the weights beside it."""
+    weights = weights_beside(name)
+    return ["/dev/stdin" if name == "-" else name, *([weights] if weights else [])]
+
+
+def weights_beside(model_path: str | os.PathLike[str]) -> Path | None:
+    """The weights that Paddle saved with a JSON program, if they are there."""
+    model = Path(model_path)
+    if model.suffix.lower() != ".json":
+        return None
+    weights = model.with_suffix(".pdiparams")
+    return weights if os.path.isfile(weights) else None
 
 
 def format_of(name: str) -> str:
@@ -39,6 +55,7 @@ def parser_for(format: str) -> Callable[[str, str], ModuleOp]:
 
 def read_source(name: str) -> str:
     """The text of a file, or of stdin for `-`."""
+    name = as_path(name, kind=FormatError)
     try:
         data = read_stream(sys.stdin.buffer, STDIN) if name == "-" else read_bytes(name)
     except OSError as error:

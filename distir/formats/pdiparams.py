@@ -6,7 +6,6 @@ import os
 import struct
 from collections.abc import Iterable
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from distir.errors import FormatError
 from distir.layout.tensor import ITEM_SIZES
 from distir.limits import MAX_TENSOR_DIMS
+from distir.support import naming
 
 _HEADER = struct.Struct("<IQII")
 """A version, the levels of a ragged tensor, another version, and the length of the descriptor."""
@@ -26,18 +26,9 @@ _DTYPES = {
 """By their numbers in Paddle's VarType."""
 
 
-def weights_beside(model_path: str | os.PathLike[str]) -> Path | None:
-    """The weights that Paddle saved with a JSON program, if they are there."""
-    model = Path(model_path)
-    if model.suffix.lower() != ".json":
-        return None
-    weights = model.with_suffix(".pdiparams")
-    return weights if weights.is_file() else None
-
-
 def read_parameters(path: str | os.PathLike[str], names: Iterable[str]) -> dict[str, NDArray[Any]]:
     """Read-only, memory-mapped arrays. The file holds no names, so `names` must be all of the model's."""
-    with open(path, "rb") as file:
+    with naming(path), open(path, "rb") as file:
         is_empty = not os.fstat(file.fileno()).st_size
         data = b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     arrays, offset = {}, 0

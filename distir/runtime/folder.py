@@ -1,13 +1,11 @@
 """A partitioned folder: a pir file for each rank, `manifest.json`, and the model's weights if it has any."""
 
-import errno
-import fcntl
 import filecmp
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,8 @@ from distir.graph.nodes import Block
 from distir.runtime.manifest_json import Contents, format_manifest, read_manifest
 from distir.runtime.paddle_kinds import dump_kinds, learn_kinds, read_kinds
 from distir.runtime.program import Compiled, Program, parameter_names
-from distir.support import read_bytes
+from distir.runtime.transaction import committed, transaction
+from distir.support import naming, protect, read_bytes
 
 MANIFEST, WEIGHTS, KINDS = "manifest.json", "weights.pdiparams", "kinds.json"
 
@@ -37,24 +36,30 @@ def write_folder(
     *,
     weights: Path | None = None,
     extra: Mapping[str, bytes] = {},
+    given: Collection[str | os.PathLike[str]] = (),
     after_rank: Callable[[], object] = lambda: None,
 ) -> None:
     """Write the programs of `ranks`, by default all, with a copy of the .pdiparams file `weights`.
 
     Rank files already in the folder stay if this plan gives the same ones, so ranks can be written one
-    at a time. What else an earlier compilation wrote is removed; other files are never touched.
+    at a time. What else an earlier compilation wrote is removed. Other files, and those that the user
+    has `given` as inputs, are never touched.
     """
     if not os.fspath(path):  # an unset shell variable must not mean the working folder
         raise DistirError("the name of the folder to write is empty")
-    manifest, folder = plan.manifest, Path(path).resolve()
+    with suppress(FileNotFoundError):
+        os.scandir(path).close()  # refuses what is not a folder, under the name that the user gave
+    folder, manifest = Path(path), plan.manifest
     chosen = manifest.ranks if ranks is None else tuple(ranks)
     if absent := set(chosen).difference(manifest.ranks):
         raise CompileError(f"the program has no rank {min(absent)}")
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(path))
     if kinds := learn_kinds(plan.source):
         extra = {**extra, KINDS: dump_kinds(kinds)}
-    with _staging(folder, path) as stage:
+    parameters = parameter_names(plan.source) if weights else []
+    if weights:
+        _read_weights(weights, parameters)  # a file that does not fit is refused now, not at each run
+    with naming(path), transaction(Path(os.path.realpath(folder))) as (stage, removals):
+        old = _written(folder)
         files: dict[str, str | None] = dict.fromkeys(extra)
         for name, data in extra.items():
             (stage / name).write_bytes(data)
@@ -63,81 +68,45 @@ def write_folder(
             (stage / _rank_file(rank)).write_bytes(data)
             files[_rank_file(rank)] = _digest(data)
             after_rank()
-        parameters = parameter_names(plan.source) if weights else []
         if weights:
-            _read_weights(weights, parameters)  # a file that does not fit is refused now, not at each run
             shutil.copyfile(weights, stage / WEIGHTS)
             files[WEIGHTS] = None
-        contents = Contents(manifest, files, parameters)
-        if not (stage.parent == folder.parent and _become(stage, folder, contents)):
-            with _locked(folder):
-                _update(folder, stage, contents, plan)
+        if folder.exists():
+            removals.update(_reconcile(folder, stage, old, files, plan))
+            for name in (*removals, *os.listdir(stage), MANIFEST):
+                protect(given, folder / name)
+        (stage / MANIFEST).write_text(format_manifest(Contents(manifest, files, parameters)), "utf-8")
 
 
-@contextmanager
-def _staging(folder: Path, shown: str | os.PathLike[str]) -> Iterator[Path]:
-    """A scratch folder on the same file system."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    stage = (folder if folder.exists() else folder.parent) / f".distir.{os.urandom(6).hex()}.tmp"
+def _written(folder: Path) -> dict[str, str | None]:
+    """The files that an earlier compilation wrote, with their digests."""
     try:
-        stage.mkdir()
-        yield stage
-    except OSError as error:
-        if error.filename is None or str(error.filename).startswith(str(stage)):
-            error.filename = str(shown)
-        raise
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Processes that each write their own rank take turns at the manifest."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _become(stage: Path, folder: Path, contents: Contents) -> bool:
-    """Make the folder in one step, unless another process has made it meanwhile."""
-    (stage / MANIFEST).write_text(format_manifest(contents), "utf-8")
-    try:
-        stage.rename(folder)
-    except OSError as error:
-        if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
-            return False
-        raise
-    return True
-
-
-def _update(folder: Path, stage: Path, contents: Contents, plan: Compiled) -> None:
-    try:
-        old = read_manifest(folder / MANIFEST).files if os.path.lexists(folder / MANIFEST) else {}
+        return read_manifest(folder / MANIFEST).files if os.path.lexists(folder / MANIFEST) else {}
     except FormatError as error:
         raise FormatError(f"{error.cause}. Remove it, or choose another folder", error.location) from None
-    for name in contents.files:
+
+
+def _reconcile(
+    folder: Path, stage: Path, old: Mapping[str, str | None], files: dict[str, str | None], plan: Compiled
+) -> Iterable[str]:
+    """Unstage what the folder has, add to `files` the rank files that stay, and return those that go."""
+    for name in list(files):
         target = folder / name
-        if target.is_dir() or (
-            name not in old and target.exists() and not filecmp.cmp(target, stage / name, False)
-        ):
+        if target.is_file() and filecmp.cmp(target, stage / name, shallow=False):
+            (stage / name).unlink()
+            if name not in old and name != KINDS and files[name] is None:
+                del files[name]  # the user's own weights or mapper, which no later run may remove
+        elif target.is_dir() or (name not in old and os.path.lexists(target)):
             raise DistirError(f"{target} is in the way, and no manifest says that distir wrote it")
-    files = dict(contents.files)
-    for rank in contents.manifest.ranks:
-        name = _rank_file(rank)
-        present = name in old and name not in files and (folder / name).is_file()
-        if present and old[name] == _digest((folder / name).read_bytes()) == _digest(
-            plan.text(rank).encode()
-        ):
-            files[name] = old[name]
-    (stage / MANIFEST).write_text(format_manifest(contents._replace(files=files)), "utf-8")
-    # Should this be cut short, the digests tell a reader that the files do not belong together.
-    for name in old.keys() - files.keys():
-        (folder / name).unlink(missing_ok=True)
-    for name in (*contents.files, MANIFEST):
-        (stage / name).replace(folder / name)
+    ranks, stale = {_rank_file(rank): rank for rank in plan.manifest.ranks}, []
+    for name in sorted(old.keys() - files.keys()):
+        if (folder / name).is_file():
+            is_intact = old[name] is None or old[name] == _digest(read_bytes(folder / name))
+            if is_intact and name in ranks and old[name] == _digest(plan.text(ranks[name]).encode()):
+                files[name] = old[name]
+            elif is_intact or name in ranks:  # an edited file that is in nobody's way is the user's now
+                stale.append(name)
+    return stale
 
 
 def _read_weights(path: Path, names: list[str]) -> Mapping[str, Any]:
@@ -146,17 +115,26 @@ def _read_weights(path: Path, names: list[str]) -> Mapping[str, Any]:
     return read_parameters(path, names)
 
 
-def read_folder(folder: Path) -> Program:
-    """A rank's file is read only when its graph is asked for."""
-    if not (folder / MANIFEST).is_file():
+def _contents(folder: Path) -> Contents:
+    if not committed(folder, MANIFEST).is_file():
         raise FormatError(f"{folder} is not a partitioned folder: it has no {MANIFEST}")
-    manifest, files, parameters = read_manifest(folder / MANIFEST)
+    return read_manifest(committed(folder, MANIFEST))
+
+
+def files_of(folder: Path) -> list[Path]:
+    """The files that make up a partitioned folder."""
+    return [committed(folder, name) for name in (MANIFEST, WEIGHTS, *_contents(folder).files)]
+
+
+def read_folder(folder: Path) -> Program:
+    """The program in a partitioned folder. A rank's file is read only when its graph is asked for."""
+    manifest, files, parameters = _contents(folder)
 
     def graph(rank: int) -> Block:
         from distir.formats.pir import parse
         from distir.graph.reader import read
 
-        file = folder / _rank_file(rank)
+        file = committed(folder, _rank_file(rank))
         if not file.is_file():
             raise FormatError(f"{file} is missing: write it with `distir partition --rank {rank}`")
         data = read_bytes(file)
@@ -170,6 +148,6 @@ def read_folder(folder: Path) -> Program:
     return Program(
         manifest,
         graph,
-        lambda: _read_weights(folder / WEIGHTS, parameters) if WEIGHTS in files else {},
-        lambda: read_kinds(folder / KINDS) if KINDS in files else None,
+        lambda: _read_weights(committed(folder, WEIGHTS), parameters) if parameters else {},
+        lambda: read_kinds(committed(folder, KINDS)) if KINDS in files else None,
     )

@@ -12,8 +12,8 @@ from distir.errors import FormatError, LayoutError
 from distir.formats.json_text import read_json
 from distir.layout import DYNAMIC, Layout, Mesh, Partial, Tensor
 from distir.layout.tensor import ITEM_SIZES
-from distir.limits import MAX_FILE_BYTES
 from distir.runtime.manifest import Manifest, Port
+from distir.support import read_bytes
 
 FORMAT, VERSION = "distir", 1
 _SECTIONS = ("inputs", "outputs", "state")
@@ -85,9 +85,7 @@ def _lines(value: Any) -> str:
 
 
 def read_manifest(path: Path) -> Contents:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise FormatError(f"{path}: a manifest has at most {MAX_FILE_BYTES} bytes")
-    document = read_json(path.read_text("utf-8-sig", "replace"), str(path))
+    document = read_json(read_bytes(path).decode("utf-8-sig", "replace"), str(path))
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise FormatError(f"{path}: this is not a manifest that distir wrote")
     if (version := document.get("version")) != VERSION:

@@ -4,7 +4,8 @@ import pytest
 from paddle_files import pdiparams
 
 from distir import DistirError
-from distir.formats.pdiparams import read_parameters, weights_beside
+from distir.formats.loading import weights_beside
+from distir.formats.pdiparams import read_parameters
 
 ARRAYS = {
     "w_10": np.arange(-3, 3, dtype="float32").reshape(2, 3),

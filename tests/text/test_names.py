@@ -1,0 +1,113 @@
+"""Names stay text: on a terminal, in files, and in the options that are printed."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from distir.tools import opt
+from distir.tools.main import main
+
+import distir
+from distir.errors import DistirError, Location
+
+ESCAPE = "[red]\x1b]0;title\x07\x9b2J\u202e"
+NAMES = ["w*", "w[0]", "w0", "a=2", "a=R", "(a=", " padded ", "padded", "-x", "it's", "$HOME", "é", "", "a/b",
+         "x on 2", "a\r\nb", 'q"\\', "\0", ESCAPE]  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def save(names, path="m.pir"):
+    b = distir.Builder()
+    for at, name in enumerate(names):
+        b.output(f"{name}!", b.op("relu", b.input(name, [4096, 3] if at % 2 else [3, 4096])))
+    Path(path).write_bytes(distir.to_pir(b.module()).encode())
+
+
+def assert_pastes(capsys, *words):
+    """The options that --auto prints give its rank files again."""
+    assert main(["partition", *words, "--auto", "-o", "auto"]) == 0
+    printed = capsys.readouterr().out.partition("chosen layouts:")[2]
+    assert printed.replace("\n", "").isprintable() and "S[" in printed
+    assert main(["partition", *words, *shlex.split(printed), "-o", "pasted"]) == 0
+    auto, pasted = (json.loads(Path(folder, "manifest.json").read_text()) for folder in ("auto", "pasted"))
+    assert auto["files"] == pasted["files"]
+
+
+def test_printed_options_give_the_plan_again(capsys):
+    save(NAMES)
+    assert_pastes(capsys, "m.pir", "--mesh", "dp=2", "--flops", "1e6")
+
+
+@pytest.mark.parametrize("options", [[], ["--mesh", "2"]])
+def test_printed_options_keep_each_input_on_its_mesh(capsys, options):
+    b, second = distir.Builder(), distir.Mesh([[2, 3]], names=("a b", "c"))
+    x = b.reshard(b.op("tanh", b.shard(b.input("x", [64, 64]), "dp=2", "S[0]")), second, "R, R")
+    b.output("y", b.op("matmul", x, b.parameter("w", [64, 64])))
+    Path("m.mlir").write_text(str(b.module()))
+    assert_pastes(capsys, "m.mlir", "--flops", "1e6", *options)
+
+
+@pytest.mark.parametrize(("kind", "refused"), [("npz", "\0"), ("safetensors", "__metadata__")])
+def test_names_come_back_from_files_or_are_refused(capsys, kind, refused):
+    names = [name for name in (*NAMES, "../up", "/root", "__metadata__") if name != refused]
+    for tried, status in (names, 0), ([refused], 1):
+        b = distir.Builder()
+        for at, name in enumerate(tried):
+            b.output(name, b.full([1], at, "int64"))
+        Path("m.pir").write_bytes(distir.to_pir(b.module()).encode())
+        assert main(["partition", "m.pir", "--mesh", "2", "-o", "r"]) == 0
+        assert main(["run", "r", "--outputs", f"o.{kind}"]) == status
+    assert "cannot hold the name" in capsys.readouterr().err
+    arrays = distir.read_arrays(f"o.{kind}")
+    assert {name: np.asarray(array).item() for name, array in arrays.items()} == {
+        name: at for at, name in enumerate(names)
+    }
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["check", "--mesh", "2"],
+        ["partition", "--mesh", "2", "--auto", "-o", f"{ESCAPE}.out"],
+        ["partition", "--mesh", "2", "--shard", "*=S[5]", "-o", "r"],
+        ["partition", "--mesh", "2", "--shard", "absent=R", "-o", "r"],
+        ["explain", "--mesh", "2", "--html", f"{ESCAPE}.html"],
+        ["run", "--inputs", f"{ESCAPE}.npz", "--outputs", "o.npz"],
+    ],
+)
+def test_no_command_prints_a_control_character(capsys, words):
+    save([ESCAPE], path := f"{ESCAPE}.pir")
+    main([*words, path])
+    printed = "".join(capsys.readouterr())
+    assert printed.replace("\n", "").isprintable() and r"[red]\x1b]0;title" in printed
+
+
+@pytest.mark.parametrize("command", [main, opt.main])
+def test_a_bad_option_is_repeated_as_text(capsys, command):
+    with pytest.raises(SystemExit):
+        command(["check", "m.pir", ESCAPE])
+    assert capsys.readouterr().err.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_program_is_escaped_only_on_a_terminal(capsys, monkeypatch, is_terminal):
+    save([ESCAPE])
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+    assert opt.main(["m.pir"]) == 0
+    assert (ESCAPE in capsys.readouterr().out) != is_terminal
+
+
+def test_the_caret_allows_for_escapes():
+    assert str(DistirError("a\nb", Location("m", 1, 2, "\x1bx"))) == "m:1:2: a\\nb\n  \\x1bx\n      ^"
+
+
+def test_half_a_character_is_no_name():
+    with pytest.raises(DistirError, match="a string to name the input"):
+        distir.Builder().input("\ud800", [2])
