@@ -8,6 +8,7 @@ import numpy as np
 from distir.errors import RunError
 from distir.formats.arrays import Stored
 from distir.layout import Box, Tensor
+from distir.layout.tensor import ITEM_SIZES
 from distir.runtime.elements import NARROW, Array, dtype_named, name_of
 from distir.runtime.manifest import Port
 from distir.runtime.pieces import fits, index_of, part_of
@@ -16,6 +17,8 @@ Source = Array | Stored
 
 _LADDER = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 """An array converts to a kind of element no lower than its own."""
+_PADDLE_BITS = {"bfloat16": "uint16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
+"""The integers in which Paddle hands NumPy the bits of each float that NumPy lacks."""
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:
@@ -30,15 +33,31 @@ def _rung(dtype: np.dtype[Any]) -> int | None:
 
 
 def _holds_bits(given: np.dtype[Any], declared: str) -> bool:
-    """NumPy saves bfloat16 as two raw bytes, and Paddle hands it over as uint16."""
-    return declared == "bfloat16" and name_of(given) in ("void16", "uint16")
+    """Whether an array holds the bits of a narrow float: as Paddle gives them, or as NumPy saves them."""
+    integers = _PADDLE_BITS.get(declared)
+    return bool(integers) and name_of(given) in (integers, f"void{8 * ITEM_SIZES[declared]}")
+
+
+def _array_of(given: Any) -> Array:
+    """What was given, as an array. A Paddle tensor knows whether its integers are bits."""
+    if not type(given).__module__.startswith("paddle"):
+        return np.asarray(given)
+    is_in_scope = hasattr(given, "_dtype") and not hasattr(given, "dtype")  # an Executor's DenseTensor
+    own = given._dtype() if is_in_scope else getattr(given, "dtype", None)
+    dtype = getattr(own, "name", "").lower().replace("bf16", "bfloat16").replace("fp8", "float8")
+    if is_in_scope and dtype.startswith("float8"):
+        raise TypeError("Paddle gives NumPy wrong bytes for a DenseTensor of float8; give a paddle.Tensor")
+    array = np.asarray(given)
+    if dtype in _PADDLE_BITS:
+        return array.view(dtype_named(dtype))
+    return array.astype(np.int32) if name_of(array.dtype) in _PADDLE_BITS.values() else array
 
 
 def checked(name: str, given: Any, tensor: Tensor) -> Source:
-    """`given` as an array that fits the input. Nothing is read from a file yet."""
+    """`given` as an array that fits the input. Only its header is read from a file yet."""
     try:
-        source: Source = given if isinstance(given, Stored) else np.asarray(given)
-    except (TypeError, ValueError) as error:
+        source: Source = given if isinstance(given, Stored) else _array_of(given)
+    except (TypeError, ValueError, RuntimeError) as error:
         raise RunError(f"the input {name!r} is not an array: {error}") from None
     if not fits(source.shape, tensor.shape):
         raise RunError(
@@ -46,14 +65,21 @@ def checked(name: str, given: Any, tensor: Tensor) -> Source:
         )
     dtype = dtype_named(tensor.dtype)
     if source.dtype != dtype and not _holds_bits(source.dtype, tensor.dtype):
-        rung = _rung(source.dtype)
+        held, rung = name_of(source.dtype), _rung(source.dtype)
         if rung is None or rung > max(_rung(dtype) or 0, _LADDER["i"]):
             raise RunError(f"the input {name!r} holds {source.dtype}, but must hold {tensor.dtype}")
+        if tensor.is_float and (floats := [kind for kind, bits in _PADDLE_BITS.items() if bits == held]):
+            raise RunError(
+                f"the input {name!r} holds {held}, which may be integers or Paddle's bits of "
+                f"{' or '.join(floats)}: convert it to {tensor.dtype} first"
+            )
     return source
 
 
 def _converted(name: str, array: Array, declared: str) -> Array:
     dtype = dtype_named(declared)
+    if not array.dtype.isnative:
+        array = array.byteswap().view(array.dtype.newbyteorder())
     if array.dtype != dtype and _holds_bits(array.dtype, declared):
         array = array.view(dtype)
     result = np.asarray(array, dtype, order="C")
