@@ -1,7 +1,7 @@
 """Gives a blank tensor to ops that want an operand only for its shape."""
 
 from distir.graph.builder import CPU, NodeBuilder
-from distir.graph.nodes import TO_LOCAL, Block, Value, leaves, regroup
+from distir.graph.nodes import TO_LOCAL, Block, Node, Value, Word, leaves, regroup
 from distir.layout import DYNAMIC
 from distir.ops.shape_only import SHAPE_ONLY
 
@@ -11,6 +11,17 @@ def use_blanks(program: Block) -> None:
     names = {node.name for node in program.walk()}
     if TO_LOCAL not in names and not names.isdisjoint(SHAPE_ONLY):  # local shapes differ from rank to rank
         _fill(program)
+
+
+def blank_like(value: Value) -> Node:
+    """An op that makes zeros in place of a value. A dynamic size becomes 0."""
+    attrs = {
+        "shape": tuple(max(n, 0) for n in value.shape),
+        "value": 0,
+        "dtype": Word(value.dtype),
+        "place": CPU,
+    }
+    return Node("pd_op.full", [], [value], attrs)
 
 
 def _fill(block: Block) -> None:

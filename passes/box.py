@@ -29,7 +29,7 @@ def box(block: Block, cost: CostModel, same: dict[Value, Value] | None = None) -
             nodes.append(node)
         elif leaves(node.results):
             (value,), (result,) = leaves(node.operands), leaves(node.results)
-            tensor = Tensor(value.shape, value.dtype)
+            tensor = Tensor(result.shape, result.dtype)
             try:
                 steps = plan_reshard(tensor, layout_of(value, node), layout_of(result, node), cost).steps
             except DistirError as error:

@@ -1,15 +1,18 @@
 """Tests an op's rule against its kernel, on every layout that the rule allows."""
 
 import random
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
-from distir.errors import DistirError, RunError
+from distir.arguments import as_integer, as_integers, as_name, as_tuple, unexpected
+from distir.errors import CompileError, DistirError, RunError
 from distir.graph.builder import NodeBuilder
 from distir.graph.nodes import Node, Value, leaves
 from distir.layout import DYNAMIC, Mesh, Tensor
+from distir.layout.mesh import MeshLike, as_mesh
+from distir.layout.tensor import as_dtype
 from distir.ops.analysis import call_of, factors_of, rule_of
 from distir.planning.factors import Factors, Split
 from distir.runtime.comparison import Reference
@@ -28,7 +31,7 @@ def check_op(
     name: str,
     /,
     *operands: Any,
-    meshes: Sequence[Mesh] = MESHES,
+    meshes: Sequence[MeshLike] = MESHES,
     dynamic: Collection[int] = (),
     sample: int | None = None,
     **attrs: Any,
@@ -40,7 +43,11 @@ def check_op(
     splits that use several mesh axes are tried on each mesh. Returns the number of splits checked, and
     raises a `DistirError` that names the first one to fail.
     """
-    node, env = node_of(name, operands, attrs, dynamic)
+    meshes = [as_mesh(mesh) for mesh in as_tuple(meshes, "a list of meshes", CompileError)]
+    sizes = dynamic if isinstance(dynamic, Set) else as_tuple(dynamic, "a list of sizes", CompileError)
+    if sample is not None and (sample := as_integer(sample, "a number of splits", CompileError)) < 0:
+        raise unexpected("a number of splits", sample, CompileError)
+    node, env = node_of(name, operands, attrs, as_integers(list(sizes), "a list of sizes", CompileError))
     variables = [value for value in leaves(node.operands) if value.tensor.value is None]
     inputs = {f"x{at}": env[value] for at, value in enumerate(variables)}
 
@@ -76,15 +83,18 @@ def node_of(
     def argument(operand: Any) -> Any:
         if isinstance(operand, list):
             return list(map(argument, operand))
-        if not isinstance(operand, np.ndarray | np.generic):
+        if operand is None or type(operand) in (bool, int, float):
             return operand
+        if not isinstance(operand, np.ndarray | np.generic):
+            return as_integers(operand, "an array, a list of arrays, a number or integers", CompileError)
         array = np.array(operand)
         array.flags.writeable = False  # a kernel that changes its operand fails
-        value = Value(Tensor(tuple(DYNAMIC if n in dynamic else n for n in array.shape), array.dtype.name))
+        shape = tuple(DYNAMIC if n in dynamic else n for n in array.shape)
+        value = Value(Tensor(shape, as_dtype(array.dtype.name, CompileError)))
         env[value] = array
         return value
 
-    builder.multi(name, *map(argument, operands), **attrs)
+    builder.multi(as_name(name, "the name of an op", CompileError), *map(argument, operands), **attrs)
     node = builder.nodes[-1]
     for value in leaves(node.operands):
         if value not in env:

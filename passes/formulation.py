@@ -32,6 +32,7 @@ from distir.planning.cost import CostModel
 from distir.planning.factors import Split
 from distir.planning.search import Edge, Problem
 
+from .blanks import blank_like
 from .emitter import Emitter, Policy, expansion_seconds
 from .kinds import Kind, Kinds
 from .placing import Placing
@@ -88,6 +89,7 @@ class Formulation:
         self._state_of = {port(node): name for name, node in program.state().items()}
         self._bounded: set[Value] = set()
         """The results of bounded ops."""
+        self._blanks: dict[Value, Node] = {}
         self._loops = 0
         self._bound, self._carrying = cache(_bound), cache(Chooser.carrying)
         self._choosers: dict[tuple[object, ...], Chooser] = {}
@@ -97,7 +99,7 @@ class Formulation:
         self._connect()
 
     def write(self, splits: Sequence[Split], policy: Policy) -> Block:
-        emitter = Emitter(policy, self.kinds, self.placing.constants)
+        emitter = Emitter(policy, self.kinds, self.placing.constants | self._blanks)
         writing = _Writing(emitter, self.problem, splits)
         emitter.hubs = {key: writing.layouts(variable)[0][0] for key, variable in self._hubs.items()}
         for action in self._actions:
@@ -250,7 +252,14 @@ class Formulation:
                 self._choosers[key] = Chooser(kind.factors, mesh, chooser.tensors, chooser.held, price)
             chooser = self._choosers[key]
         variable = self._add(chooser, operands, results)
-        kept = [(value, value.layout) for value in results if self.keep and value.layout]
+        for at in kind.factors.by_products:  # no kernel reads it, so another mesh makes a blank of its own
+            del self._sources[results[at]]
+            self._blanks[results[at]] = blank_like(results[at])
+        kept = [
+            (value, value.layout)
+            for value in results
+            if self.keep and value.layout and value in self._sources
+        ]
         for value, layout in kept:
             given = Value(value.tensor)
             self._sources[given] = self._sources[value]._replace(loops=INSISTENCE)

@@ -34,6 +34,7 @@ from distir.graph.nodes import (
 from distir.layout import DYNAMIC, Layout, Tensor
 from distir.layout.mesh import enclosing
 from distir.ops.analysis import call_of, check_results, fold, overwritten, rule_of
+from distir.ops.misdeclared import Corrections
 from distir.ops.registry import lookup
 from distir.support import paused_gc
 
@@ -75,6 +76,7 @@ class _Reader:
         self.random_ops = 0
         self.any_rounded = False
         self.cut = CutNumbers()
+        self.corrections = Corrections()
 
     def program(self, module: ModuleOp) -> Block:
         ops, block = list(module.body.block.ops), self.root
@@ -218,6 +220,7 @@ class _Reader:
             raise CompileError(f"the region of {node.name} uses values from outside; pass them as operands")
         if entry := lookup(node.name):
             entry.check_use(len(node.operands), node.attrs)
+        self.corrections.follow(node)
         if entry and entry.fold and (known := self.constant(node)) is not None:
             for value in leaves(node.results[:1]):
                 value.tensor = value.tensor._replace(value=known)

@@ -6,8 +6,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from importlib import import_module
+from itertools import chain
 from typing import Any
 
+from distir.arguments import as_flag, unexpected
 from distir.errors import CompileError
 from distir.ops.in_place import ALIASING, OVERWRITES, Aliasing
 from distir.ops.rule import Call, Rule
@@ -190,6 +192,21 @@ def register_op(
     for part, given in {"kernel": kernel, "rule": rule, "expand": expand, "localize": localize}.items():
         if given is not None and not callable(given):
             raise CompileError(f"the {part} of {name} must be a function, not a {type(given).__name__}")
-    all_ops()  # so that a name taken by a built-in op is refused here
-    facts = {"overwrites": overwrites, "bounded": bounded, "random": random}
+    if overwrites is not None and not (
+        isinstance(overwrites, Mapping)
+        and all(type(at) is int and at >= 0 for at in chain(*overwrites.items()))
+    ):
+        raise unexpected(
+            "the operand of each result for overwrites, such as {0: 0}", overwrites, CompileError
+        )
+    name = name if "." in name else f"pd_op.{name}"
+    facts: dict[str, Any] = {
+        "overwrites": overwrites,
+        "bounded": as_flag(bounded, "bounded"),
+        "random": as_flag(random, "random"),
+    }
+    known = all_ops().get(name)
+    if known and known.kernel is None and known.rule is None:  # it only states facts, and so may be completed
+        del _OPS[name]
+        facts["random"] = facts["random"] or known.random
     define(name, kernel, rule, expand=expand, localize=localize, **facts)

@@ -11,6 +11,7 @@ from weakref import finalize
 
 import numpy as np
 
+from distir.arguments import as_flag
 from distir.errors import RunError
 from distir.graph.nodes import Block
 from distir.runtime.collectives import Request
@@ -64,7 +65,7 @@ class Backend(Protocol):
 
 
 def open_backend(name: str) -> Backend:
-    if name not in BACKENDS:
+    if not isinstance(name, str) or name not in BACKENDS:
         raise RunError(f"unknown backend {name!r}: use one of {listed(BACKENDS)}")
     if name == "sim":
         return Simulator()
@@ -79,7 +80,7 @@ def open_backend(name: str) -> Backend:
 
 
 def _on_kernels(block: Block, kernels: str, program: Program) -> Block:
-    if kernels not in KERNELS:
+    if not isinstance(kernels, str) or kernels not in KERNELS:
         raise RunError(f"unknown kernels {kernels!r}: use one of {listed(KERNELS)}")
     if kernels == "numpy":
         return block
@@ -141,6 +142,7 @@ class Session:
         Under MPI only the first process gets them, and the others an empty dict, unless `everywhere`.
         A `seed` starts the random numbers afresh; without one they go on from the last call.
         """
+        everywhere = as_flag(everywhere, "everywhere")  # before the state moves on
         shards = self.run_shards(self.scatter(inputs), state=state, seed=seed)
         return self.gather(shards, state=state, everywhere=everywhere)
 
@@ -160,7 +162,7 @@ class Session:
         """From pieces of the inputs to pieces of the outputs, with no more traffic than the program's."""
         if not self._close.alive:
             raise RunError("the session is closed")
-        seed = self._seed if seed is None else seed
+        state, seed = as_flag(state, "state"), self._seed if seed is None else seed
         starts = {routine.rank: self._start(routine, shards, seed) for routine in self._routines}
         with quietly():
             results = self._backend.run(starts)
@@ -175,7 +177,7 @@ class Session:
         self, shards: Mapping[int, Mapping[str, Array]], *, state: bool = False, everywhere: bool = False
     ) -> dict[str, Array]:
         """Global arrays from the pieces that `run_shards` gave, with the same `state`."""
-        outputs = {}
+        outputs, state, everywhere = {}, as_flag(state, "state"), as_flag(everywhere, "everywhere")
         with quietly():
             for name, port in (
                 self.manifest.outputs | self.manifest.state if state else self.manifest.outputs
@@ -214,9 +216,7 @@ class Session:
             dtype = self.manifest.inputs[name].tensor.dtype
             if not isinstance(piece, np.ndarray) or piece.dtype != dtype_named(dtype):
                 raise RunError(f"a piece of {name!r} must be an array of {dtype}, as `scatter` gives")
-        if (
-            self.manifest.state
-        ):  # so that `_carry` can tell a result that is only a view of the caller's array
+        if self.manifest.state:  # so that `_carry` can tell a result that only views the caller's array
             own = {name: _read_only(piece.view()) for name, piece in own.items()}
         try:
             feeds = {

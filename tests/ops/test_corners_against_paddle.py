@@ -47,7 +47,22 @@ DIFFERENTIABLE = [
     ("flat scale", lambda x, w: C.layer_norm(x, w, None, 1e-5, 1)[0], floats(2, 5, 5), floats(25)),
     ("labels in bytes", class_losses, floats(2, 200), np.uint8([[156], [3]])),
 ]
+MISDECLARED = [
+    ("einsum against 1", lambda x, y: F.relu(P.einsum("ij,ij->i", x, y)), X, floats(1, 4)),
+    ("batch against 1", lambda x, y: P.matmul(x, y).flatten(1).mean(0), floats(5, 2, 3), floats(1, 3, 2)),
+    ("size of a product", lambda x, y: (z := x @ y) * P.shape(z)[0], floats(5, 2, 3), floats(1, 3, 2)),
+    ("flattened cumsum", lambda x: P.tanh(P.cumsum(x)), floats(5, 5)),
+    (
+        "output padding",
+        lambda x, w: F.relu(F.conv2d_transpose(x, w, stride=2, output_padding=1)),
+        floats(2, 2, 5, 5),
+        floats(2, 2, 3, 3),
+    ),
+]
+"""Paddle declares a wrong size for these results, and for all that it computes from them."""
 FORWARD = [
+    ("batches of two ranks", lambda x, y: P.matmul(x, y).sum(0), floats(5, 1, 2, 3), floats(2, 3, 2)),
+    ("inverse of unique", lambda x: P.unique(x, return_inverse=True)[1], integers(5, 5)),
     ("angle of -0", P.angle, np.float32([-0.0, 0, -1, 1])),
     ("logit with crossed bounds", lambda x: P.logit(x, 0.7), X),
     ("lerp to infinity", lambda x, y: P.lerp(x, y, 0.75), X, np.where(X > 0, INF, X)),
@@ -106,8 +121,8 @@ def assert_same(got, want):
 @pytest.mark.parametrize(
     ("function", "operands", "differentiate"),
     [
-        pytest.param(function, operands, table is DIFFERENTIABLE, id=name)
-        for table in (DIFFERENTIABLE, FORWARD)
+        pytest.param(function, operands, table is not FORWARD, id=name)
+        for table in (DIFFERENTIABLE, MISDECLARED, FORWARD)
         for name, function, *operands in table
     ],
 )

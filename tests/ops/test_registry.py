@@ -19,10 +19,10 @@ ROWS = Rule([("i", "k")], [("i",)])
 
 @pytest.fixture
 def register():
-    before = set(registry.all_ops())
+    before = dict(registry.all_ops())
     yield distir.register_op
-    for name in set(registry.all_ops()) - before:
-        del registry._OPS[name]
+    registry._OPS.clear()
+    registry._OPS.update(before)
 
 
 def test_every_op_has_an_example():
@@ -94,6 +94,40 @@ def test_the_checker_finds_a_fault(register, kernel, rule, message):
 def test_a_bad_registration_is_refused(register, arguments, message):
     with pytest.raises(distir.DistirError, match=message):
         register(*arguments)
+
+
+@pytest.mark.parametrize("overwrites", [[0], {0: "x"}, {0: -1}, 0])
+def test_overwrites_must_map_results_to_operands(register, overwrites):
+    with pytest.raises(distir.DistirError, match="for overwrites"):
+        register("test.op", np.exp, overwrites=overwrites)
+
+
+def test_an_entry_that_only_states_facts_can_be_completed(register):
+    register("multinomial", np.exp)
+    entry = registry.lookup("pd_op.multinomial")
+    assert entry.kernel is np.exp and entry.is_random({})
+
+
+@pytest.mark.parametrize(
+    ("operand", "options"),
+    [
+        ("text", {}),
+        (np.array(["a"]), {}),
+        ({"a": 1}, {}),
+        (floats(2), {"meshes": 2}),
+        (floats(2), {"meshes": [None]}),
+        (floats(2), {"dynamic": 2}),
+        (floats(2), {"sample": "all"}),
+        (floats(2), {"sample": -1}),
+    ],
+)
+def test_check_op_refuses_a_bad_argument(operand, options):
+    with pytest.raises(distir.DistirError):
+        distir.check_op("relu", operand, **options)
+
+
+def test_check_op_takes_a_mesh_as_text():
+    assert distir.check_op("relu", floats(4), meshes=["tp=2"]) == 2
 
 
 @pytest.mark.parametrize(
