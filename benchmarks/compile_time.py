@@ -17,8 +17,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import distir
+from distir.convert.from_xdsl import read
 from distir.graph.nodes import port
-from distir.graph.reader import read
 from distir.support import paused_gc
 
 HERE = Path(__file__).resolve().parent
@@ -57,8 +57,8 @@ def partition(label, *words):
 def stages(path):
     """The seconds of each stage in memory, with the imports done and the caches cold."""
     from distir.passes.annotate import annotate_graph
-    from distir.passes.emitter import Policy
-    from distir.passes.formulation import Formulation
+    from distir.passes.propagate.insert_reshards import Policy
+    from distir.passes.propagate.problem import ShardingProblem
 
     from distir.planning.search import Search
 
@@ -72,7 +72,7 @@ def stages(path):
         return result
 
     def propagate():
-        formulation = Formulation(graph, cost)
+        formulation = ShardingProblem(graph, cost)
         return formulation.write(Search(formulation.problem, cost).solve(), Policy(cost))
 
     with paused_gc():

@@ -29,7 +29,8 @@ def chain(ops: int, unique: str) -> str:
 
 
 def measure(text: str) -> dict[str, float]:
-    from distir.formats.mlir import new_context, parse_mlir
+    from distir.dialects.syntax.mlir_parser import new_context
+    from distir.formats.mlir import parse_mlir
     from distir.formats.pir import parse, to_pir
 
     context, seconds = new_context(), {}

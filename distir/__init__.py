@@ -7,15 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from distir.convert.builder import Builder as Builder
     from distir.errors import DistirError as DistirError
     from distir.formats.arrays import read_arrays as read_arrays
     from distir.formats.cluster import load_cluster as load_cluster
     from distir.formats.loading import load as load
-    from distir.formats.paddle_live import from_paddle as from_paddle
+    from distir.formats.mlir import to_mlir as to_mlir
+    from distir.formats.paddle.live import from_paddle as from_paddle
     from distir.formats.pir import parse as parse
     from distir.formats.pir import to_pir as to_pir
     from distir.graph.nodes import Value as Value
-    from distir.graph.program import Builder as Builder
     from distir.layout import Layout as Layout
     from distir.layout import Mesh as Mesh
     from distir.layout import Partial as Partial
@@ -30,29 +31,30 @@ if TYPE_CHECKING:
     from distir.passes import Plan as Plan
     from distir.passes import annotate as annotate
     from distir.passes import partition as partition
-    from distir.passes.checker import check_op as check_op  # type: ignore[import-not-found, unused-ignore]
+    from distir.passes.driver.check_op import check_op as check_op  # type: ignore[import-not-found, unused-ignore]
+    from distir.passes.explain import explain as explain  # type: ignore[import-not-found, unused-ignore]
     from distir.planning.cost import CostModel as CostModel
     from distir.planning.reshard import plan_reshard as plan_reshard
     from distir.runtime.session import Session as Session
     from distir.runtime.session import run as run
-    from distir.tools.explained import explain as explain  # type: ignore[import-not-found, unused-ignore]
 
 _HOMES = {
     "Call": "ops.rule",
     "Rule": "ops.rule",
     "register_op": "ops.registry",
-    "check_op": "passes.checker",
-    "from_paddle": "formats.paddle_live",
+    "check_op": "passes.driver.check_op",
+    "from_paddle": "formats.paddle.live",
     "load_cluster": "formats.cluster",
     "load": "formats.loading",
     "parse": "formats.pir",
+    "to_mlir": "formats.mlir",
     "to_pir": "formats.pir",
     "read_arrays": "formats.arrays",
     "Value": "graph.nodes",
-    "Builder": "graph.program",
+    "Builder": "convert.builder",
     "Plan": "passes.plan",
     "annotate": "passes.annotate",
-    "partition": "passes.pipeline",
+    "partition": "passes.driver.partition",
     "DistirError": "errors",
     "Layout": "layout",
     "Mesh": "layout",
@@ -66,7 +68,7 @@ _HOMES = {
     "plan_reshard": "planning.reshard",
     "Session": "runtime.session",
     "run": "runtime.session",
-    "explain": "tools.explained",
+    "explain": "passes.explain",
 }
 __all__ = sorted(_HOMES)
 

@@ -7,3 +7,6 @@ MAX_RANKS = 1 << 16
 MAX_MESH_AXES = 8
 MAX_TENSOR_DIMS = 16
 MAX_ELEMENTS = 1 << 48
+
+CACHE_SIZE = 1 << 14
+"""Entries in each table of interned types, attributes and spellings."""

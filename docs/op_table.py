@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from distir.ops.registry import OpDef, all_ops
+from distir.ops.entry import OpDef
+from distir.ops.registry import all_ops
 
 PAGE = Path(__file__).with_name("ops.md")
 HEADER = "| Op | Gradient | Sharding |\n|---|---|---|\n"

@@ -1,16 +1,18 @@
 """The passes, and the pipeline that joins them."""
 
 from .annotate import annotate, parse_shards
-from .explanation import Collective, Explanation, Move, Reason, Sites
-from .explanation_causes import Force
-from .pipeline import partition
+from .driver.partition import partition
+from .explain import Explained
+from .explain.causes import CauseKind
+from .explain.explanation import Collective, Explanation, Move, Reason, Sites
 from .plan import Plan
-from .report import Load
+from .plan.report import Load
 
 __all__ = [
+    "CauseKind",
     "Collective",
+    "Explained",
     "Explanation",
-    "Force",
     "Load",
     "Move",
     "Plan",

@@ -11,6 +11,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from distir.arguments import unexpected
+from distir.convert.from_xdsl import read
+from distir.convert.to_xdsl import rewrite, write
 from distir.errors import LayoutError, printable
 from distir.graph.nodes import (
     RESHARD,
@@ -21,14 +23,13 @@ from distir.graph.nodes import (
     Value,
     leaves,
     port,
-    regroup,
-    uses,
+    substitute,
 )
-from distir.graph.reader import read
-from distir.graph.writer import rewrite, write
 from distir.layout import Layout, Mesh
 from distir.layout.mesh import MeshLike, as_mesh
 from distir.layout.spelling import LayoutLike, parse_layout, parse_mesh
+
+from .options import AUTO_INPUTS
 
 _EQUALS = re.compile(r"=(?!\s*[-+\d]|[^()]*\))")
 """An `=` that is neither in a placement, as in `Shard(dim=0)`, nor in a mesh, as in `dp=2`."""
@@ -59,12 +60,17 @@ def parse_shards(options: Iterable[str]) -> dict[str, LayoutLike]:
 
 def annotate_graph(block: Block, mesh: Mesh | None, placements: Mapping[str, LayoutLike]) -> Block:
     """Change `block` as `annotate` says, and move each input's own `shard_tensor` into its type."""
-    _fold_shard_tensors(block)
+    fold_shard_tensors(block)
     block.mesh = block.mesh or mesh
     if not placements:
         return block
     inputs, outputs = block.inputs(), block.outputs()
     chosen = _match(placements, inputs | outputs)
+    if searched := block.settings.get(AUTO_INPUTS):  # those named here are the user's choice from now on
+        block.settings = {
+            **block.settings,
+            AUTO_INPUTS: tuple(name for name in searched if name not in chosen),
+        }
     before: dict[Node, Node] = {}
     after: dict[Node, Node] = {}
     exact_users = {value for node in block.walk() if node.name in VIEWING for value in leaves(node.operands)}
@@ -79,7 +85,8 @@ def annotate_graph(block: Block, mesh: Mesh | None, placements: Mapping[str, Lay
                 value.layout = layout
     for name, node in outputs.items():
         if name in chosen:
-            bound = Value(port(node).tensor, layout := _layout(name, chosen[name], mesh, node))
+            layout = _layout(name, chosen[name], mesh, node)
+            bound = Value(port(node).tensor, layout, name=port(node).name)
             before[node] = Node(SHARD_TENSOR, node.operands, [bound], {}, location=node.location)
             node.operands, node.mesh = [bound], layout.mesh
             for result in leaves(node.results):
@@ -120,7 +127,7 @@ def _layout(name: str, spelling: LayoutLike, mesh: Mesh | None, node: Node) -> L
         raise LayoutError(f"{name}: {error.cause}", node.location) from None
 
 
-def _fold_shard_tensors(block: Block) -> None:
+def fold_shard_tensors(block: Block) -> None:
     """An input without a layout arrives as the first `shard_tensor` on it says."""
     plain = {port(node): node for node in block.inputs().values() if port(node).layout is None}
     renamed: dict[Value, Value] = {}
@@ -132,17 +139,8 @@ def _fold_shard_tensors(block: Block) -> None:
         else:
             kept.append(node)
     block.nodes = kept
-    for node in kept if renamed else ():
-        if not renamed.keys().isdisjoint(uses(node)):
-            _rename(node, renamed)
-
-
-def _rename(node: Node, renamed: Mapping[Value, Value]) -> None:
-    node.operands = regroup(node.operands, [renamed.get(value, value) for value in leaves(node.operands)])
-    for block in node.blocks:
-        block.yields = [renamed.get(value, value) for value in block.yields]
-        for inner in block.nodes:
-            _rename(inner, renamed)
+    if renamed:
+        substitute(block, renamed)
 
 
 @dataclass(frozen=True)

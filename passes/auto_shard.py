@@ -5,27 +5,34 @@ from dataclasses import dataclass
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
-from distir.graph.reader import read
-from distir.graph.writer import rewrite
+from distir.convert.from_xdsl import read
+from distir.convert.to_xdsl import rewrite
+from distir.graph.nodes import port
 from distir.layout.spelling import parse_mesh
 
-from .annotate import annotate, annotate_graph
-from .options import CostedPass
-from .pipeline import partition
+from .annotate import annotate_graph
+from .options import AUTO_INPUTS, MEMORY, SearchPass, cost_settings
+from .propagate import propagate
 
 
 @dataclass(frozen=True)
-class AutoShardPass(CostedPass):
-    """Needs a global module, and `mesh` unless it has one. Leaves every input with a distributed type."""
+class AutoShardPass(SearchPass):
+    """Needs a global module, and `mesh` unless it has one. Leaves every input with a layout, and on the
+    module the settings that they were chosen for."""
 
     name = "dist-auto-shard"
 
     mesh: str | int | None = None
-    memory: str | int | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        module = op if self.mesh is None else annotate(op, parse_mesh(str(self.mesh)))
-        inputs = partition(module, self.cost(), auto=True, memory=self.memory).manifest.inputs
-        layouts = {name: port.layout for name, port in inputs.items()}
-        mesh = next((layout.mesh for layout in layouts.values()), None)
-        rewrite(op, annotate_graph(read(module), mesh, layouts))
+        mesh = None if self.mesh is None else parse_mesh(str(self.mesh))
+        program = annotate_graph(read(op), mesh, {})
+        options = self.options(program, auto=True)
+        plan = propagate(annotate_graph(read(op), mesh, {}), options)
+        free = [name for name, node in program.inputs().items() if port(node).layout is None]
+        inputs = program.inputs()
+        for name in free:
+            port(inputs[name]).layout, inputs[name].mesh = plan.manifest.inputs[name].layout, None
+        bound = {} if options.memory is None else {MEMORY: options.memory}
+        program.settings = {AUTO_INPUTS: tuple(free), **bound, **cost_settings(plan.cost)}
+        rewrite(op, program)

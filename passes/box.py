@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
+from distir.convert.from_xdsl import read
+from distir.convert.to_xdsl import rewrite
 from distir.errors import CompileError, DistirError
-from distir.graph.nodes import RESHARD, SHARD_TENSOR, STEP, Block, Node, Value, leaves, regroup
-from distir.graph.reader import read
-from distir.graph.writer import rewrite
+from distir.graph.nodes import RESHARD, SHARD_TENSOR, STEP, Block, Node, Value, leaves, name_of_value, renamed
 from distir.layout import Layout, Tensor
 from distir.planning.cost import CostModel
 from distir.planning.reshard import Step, plan_reshard
@@ -16,15 +16,18 @@ from distir.planning.reshard import Step, plan_reshard
 from .options import CostedPass
 
 
-def box(block: Block, cost: CostModel, same: dict[Value, Value] | None = None) -> Block:
-    """`same` maps the result of each reshard that changes nothing to its operand."""
-    same = {} if same is None else same
+def box(program: Block, cost: CostModel) -> Block:
+    """A program with each reshard replaced by the cheapest steps that make it."""
+    return _boxed(program, cost, {})
+
+
+def _boxed(block: Block, cost: CostModel, same: dict[Value, Value]) -> Block:
+    """One block of `box`. `same` maps the result of each reshard that changes nothing to its operand."""
     nodes = []
     for node in block.nodes:
-        if same and not same.keys().isdisjoint(operands := leaves(node.operands)):
-            node = replace(node, operands=regroup(node.operands, [same.get(v, v) for v in operands]))
+        node = renamed(node, same)
         if node.blocks:
-            nodes.append(replace(node, blocks=[box(inner, cost, same) for inner in node.blocks]))
+            nodes.append(replace(node, blocks=[_boxed(inner, cost, same) for inner in node.blocks]))
         elif node.name not in (RESHARD, SHARD_TENSOR):
             nodes.append(node)
         elif leaves(node.results):
@@ -37,7 +40,7 @@ def box(block: Block, cost: CostModel, same: dict[Value, Value] | None = None) -
             if not steps:
                 same[result] = value
             for at, step in enumerate(steps, 1):
-                after = result if at == len(steps) else Value(tensor, step.target)
+                after = result if at == len(steps) else Value(tensor, step.target, name=name_of_value(result))
                 nodes.append(
                     Node(STEP, [value], [after], {"kind": step.kind}, None, node.origin, node.location)
                 )
@@ -46,6 +49,7 @@ def box(block: Block, cost: CostModel, same: dict[Value, Value] | None = None) -
 
 
 def layout_of(value: Value, node: Node) -> Layout:
+    """The layout of a value of a node, which must have one by now."""
     if value.layout is None:
         raise CompileError(
             f"{node.name} has a tensor with no layout: run dist-propagate first", node.location
@@ -71,4 +75,5 @@ class BoxPass(CostedPass):
     name = "dist-box"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite(op, box(read(op), self.cost()))
+        program = read(op)
+        rewrite(op, box(program, self.cost(program)))

@@ -9,17 +9,16 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from distir.convert.from_xdsl import read
+from distir.convert.to_xdsl import rewrite
 from distir.graph.nodes import STEP, Block, Node, Value, leaves
-from distir.graph.reader import read
-from distir.graph.writer import rewrite
 from distir.layout import Tensor
 from distir.layout.tensor import nominal
 from distir.ops.registry import lookup
-from distir.planning.step import Step
+from distir.planning.step import Step, fusion_key
 
 from .box import steps_of
-from .options import parse_bytes
-from .steps import fusion_key
+from .options import BUCKET, parse_bytes
 
 BUCKET_BYTES = 32 << 20
 GROWTH_SHARE = 32
@@ -38,11 +37,15 @@ class _Place:
     growth: int = 0
 
 
-def fuse(block: Block, bucket_bytes: int = BUCKET_BYTES) -> Block:
-    """Each collective joins an earlier one if all that it needs can be computed before that one.
+def fuse(block: Block, bucket_bytes: int | None = None) -> Block:
+    """A program in which each collective has joined an earlier one, if all that it needs can be computed
+    first.
 
-    The result is still one order for all ranks, so no rank can wait for another in a cycle.
+    A bucket holds at most `bucket_bytes`, by default what the program was planned for. The result is still
+    one order for all ranks, so no rank can wait for another in a cycle.
     """
+    if bucket_bytes is None:
+        bucket_bytes = parse_bytes(block.settings.get(BUCKET, BUCKET_BYTES))
     schedule = _Schedule(bucket_bytes)
     for node in block.nodes:
         if node.blocks:
@@ -60,7 +63,7 @@ def fuse(block: Block, bucket_bytes: int = BUCKET_BYTES) -> Block:
     return replace(block, nodes=nodes)
 
 
-def _cargo(pairs: tuple[tuple[Step, Tensor], ...]) -> tuple[Hashable, int, int] | None:
+def _payload(pairs: tuple[tuple[Step, Tensor], ...]) -> tuple[Hashable, int, int] | None:
     """What a collective can travel with, its size in bytes, and by how much its data grows."""
     key = fusion_key(*pairs[0])
     before, after = (
@@ -75,7 +78,7 @@ def _cargo(pairs: tuple[tuple[Step, Tensor], ...]) -> tuple[Hashable, int, int] 
 
 class _Schedule:
     def __init__(self, bucket_bytes: int) -> None:
-        self.limit, self.cargo = bucket_bytes, cache(_cargo)
+        self.limit, self.payload = bucket_bytes, cache(_payload)
         self.places: list[_Place] = []
         self.producer: dict[Value, Node] = {}
         self.position: dict[Node, int] = {}
@@ -88,8 +91,8 @@ class _Schedule:
         for value in leaves(node.results):
             self.producer[value] = node
         place = _Place([node])
-        if node.name == STEP and (cargo := self.cargo(tuple(steps_of(node)))):
-            key, place.size, place.growth = cargo
+        if node.name == STEP and (payload := self.payload(tuple(steps_of(node)))):
+            key, place.size, place.growth = payload
             buckets = self.buckets.setdefault(key, [])
             if any(self.join(place, at) for at in buckets[-OPEN_BUCKETS:]):
                 return
@@ -142,7 +145,7 @@ class FusePass(ModulePass):
 
     name = "dist-fuse"
 
-    bucket: str | int = BUCKET_BYTES
+    bucket: str | int | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite(op, fuse(read(op), parse_bytes(self.bucket)))
+        rewrite(op, fuse(read(op), None if self.bucket is None else parse_bytes(self.bucket)))

@@ -1,28 +1,113 @@
-"""Options that several passes and commands share."""
+"""The options of a compilation, and the settings by which a module hands them from pass to pass."""
 
+import base64
 import re
 from abc import ABC
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from xdsl.passes import ModulePass
 
 from distir.errors import FormatError
+from distir.graph.nodes import Block
+from distir.planning.cluster import Cluster, Mapper
 from distir.planning.cost import CostModel
+from distir.planning.topology import PartialTopology, Topology
 
-_DEFAULT = CostModel()
+AUTO_INPUTS, BUCKET, MEMORY = "auto_inputs", "bucket", "memory"
+"""The settings for the inputs that `dist-auto-shard` laid out, the most bytes to fuse, and the bound on
+memory."""
+_FIGURES = ("latency", "bandwidth", "flops")
+_CLUSTER, _LATENCIES, _DEVICES = "cluster", "cluster_latencies", "devices"
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `partition` takes besides the module. Its docstring describes them."""
+
+    cost: CostModel = field(default_factory=CostModel)
+    cluster: Cluster | None = None
+    memory: int | None = None
+    auto: bool = False
+    strict: bool = False
+    keep: bool = False
+
+
+def cost_settings(cost: CostModel) -> dict[str, Any]:
+    """The settings that say how a plan was priced. Default figures go without saying."""
+    settings = {
+        name: getattr(cost, name) for name in _FIGURES if getattr(cost, name) != getattr(CostModel, name)
+    }
+    if isinstance(cost.topology, Topology):
+        from distir.formats import proto
+
+        cluster = cost.topology.cluster
+        settings[_CLUSTER] = base64.b64encode(proto.encode(cluster.mapper)).decode()
+        settings[_LATENCIES], settings[_DEVICES] = cluster.latencies, tuple(cost.topology.devices.items())
+    return settings
+
+
+def _stored_cost(settings: Mapping[str, Any], figures: Mapping[str, float]) -> CostModel:
+    """The inverse of `cost_settings`, with `figures` in place of those stored."""
+    try:
+        chosen = {**settings, **figures}
+        latency, bandwidth, flops = (float(chosen.get(name, getattr(CostModel, name))) for name in _FIGURES)
+        cost = CostModel(latency, bandwidth, flops)
+        if _CLUSTER not in settings:
+            return cost
+        from distir.formats import proto
+
+        mapper = proto.decode(
+            Mapper, base64.b64decode(settings[_CLUSTER], validate=True), "the module's cluster"
+        )
+        within, between = map(float, settings[_LATENCIES])
+        cluster = Cluster(mapper, (within, between))
+        return replace(cost, topology=PartialTopology(cluster, dict(settings[_DEVICES]), cost))
+    except (KeyError, TypeError, ValueError) as error:
+        raise FormatError(f"the module's pd_dist attributes are malformed: {error}") from None
+
+
+def stored_size(program: Block, name: str) -> int | None:
+    """A setting that is a number of bytes, if the module has it."""
+    return parse_bytes(program.settings[name]) if name in program.settings else None
 
 
 @dataclass(frozen=True)
 class CostedPass(ModulePass, ABC):
-    latency: float | int | str = _DEFAULT.latency
-    bandwidth: float | int | str = _DEFAULT.bandwidth
-    flops: float | int | str = _DEFAULT.flops
+    """A pass that prices. A figure that it is not given is the one that the module was planned with."""
 
-    def cost(self) -> CostModel:
+    latency: float | int | str | None = None
+    bandwidth: float | int | str | None = None
+    flops: float | int | str | None = None
+
+    def cost(self, program: Block) -> CostModel:
+        given = {name: getattr(self, name) for name in _FIGURES if getattr(self, name) is not None}
         try:  # xDSL takes `1e9` for a string
-            return CostModel(float(self.latency), float(self.bandwidth), float(self.flops))
+            figures = {name: float(figure) for name, figure in given.items()}
         except ValueError as error:
             raise FormatError(f"{self.name} needs numbers for its costs: {error}") from None
+        return _stored_cost(program.settings, figures)
+
+
+@dataclass(frozen=True)
+class SearchPass(CostedPass, ABC):
+    """A pass that searches for layouts, within a bound on memory and on a cluster if it has them."""
+
+    memory: str | int | None = None
+    cluster: str | None = None
+    keep: bool = False
+    strict: bool = False
+
+    def options(self, program: Block, auto: bool) -> Options:
+        cost = self.cost(program)
+        cluster = cost.topology.cluster if isinstance(cost.topology, Topology) else None
+        if self.cluster is not None:
+            from distir.formats.cluster import load_cluster
+
+            cluster = load_cluster(self.cluster)
+        memory = stored_size(program, MEMORY) if self.memory is None else parse_bytes(self.memory)
+        return Options(replace(cost, topology=None), cluster, memory, auto, self.strict, self.keep)
 
 
 def parse_bytes(size: str | float) -> int:

@@ -3,8 +3,8 @@
 import numpy as np
 
 import distir
+from distir.convert.from_xdsl import read
 from distir.graph.nodes import port
-from distir.graph.reader import read
 
 SPLIT_ALL = distir.CostModel(latency=0.0, flops=1.0)
 """Slow devices, on which every op that can be split is."""

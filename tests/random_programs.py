@@ -11,8 +11,8 @@ from dataclasses import astuple
 import numpy as np
 
 import distir
+from distir.convert.from_xdsl import read
 from distir.graph.nodes import Block, Node, Value, leaves
-from distir.graph.reader import read
 from distir.runtime.program import Program
 from distir.runtime.simulator import simulate
 

@@ -5,6 +5,7 @@ from typing import Any
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options that give a run its arrays."""
     parser.add_argument(
         "--inputs",
         action="append",
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def given_inputs(args: argparse.Namespace) -> dict[str, Any]:
+    """The arrays in the files of --inputs, unread. A later file wins."""
     from distir.formats.arrays import list_arrays
 
     return {name: array for path in args.inputs for name, array in list_arrays(path).items()}
@@ -28,7 +30,7 @@ def given_inputs(args: argparse.Namespace) -> dict[str, Any]:
 def saved_weights(model: str, names: list[str]) -> dict[str, Any]:
     """The parameters that Paddle saved beside a model, if it did."""
     from distir.formats.loading import weights_beside
-    from distir.formats.pdiparams import read_parameters
+    from distir.formats.paddle.pdiparams import read_parameters
 
     weights = weights_beside(model)
     return read_parameters(weights, names) if weights else {}

@@ -11,6 +11,7 @@ from .terminal import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `distir check`."""
     parser.epilog = "Inputs that are not given, nor saved beside the model, are made from the seed."
     model.add_arguments(parser)
     arrays.add_arguments(parser)
@@ -22,10 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Do what the options of `distir check` ask."""
     import numpy as np
 
-    from distir.runtime.checking import check
-    from distir.runtime.elements import widened
+    from distir.dtypes import widened
+    from distir.runtime.check.checking import check
     from distir.runtime.feeding import listed
     from distir.runtime.program import parameter_names
 

@@ -16,6 +16,7 @@ _FIGURES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of the cost model."""
     group = parser.add_argument_group("cost model")
     for name, meaning in _FIGURES.items():
         default = getattr(CostModel, name)
@@ -26,10 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def cost_model(args: argparse.Namespace) -> CostModel:
+    """The cost model that the options give."""
     return CostModel(args.latency, args.bandwidth, args.flops)
 
 
 def cluster(args: argparse.Namespace) -> "Cluster | None":
+    """The cluster of --cluster, if there is one."""
     if not args.cluster:
         return None
     from distir.formats.cluster import load_cluster

@@ -12,6 +12,7 @@ from .terminal import show_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `distir explain`."""
     model.add_arguments(parser)
     parser.add_argument("--html", metavar="OUT", help="write one self-contained page instead")
     parser.add_argument("--all", action="store_true", help="print the cheap collectives and quick ranks too")
@@ -19,14 +20,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @paused_gc()
 def run(args: argparse.Namespace) -> None:
-    from .explained import explain
+    """Do what the options of `distir explain` ask."""
+    from distir.passes import Explained
 
     if args.html is not None:
         model.check_output(args, args.html)
     with progress() as shown:
         plan = model.plan_model(args, shown)
         shown.stage("explaining")
-        explanation = explain(plan, everything=args.all)
+        explanation = Explained(plan, everything=args.all)
         if args.html:
             with whole_file(args.html) as file:
                 file.write(explanation.html().encode())

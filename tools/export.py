@@ -12,6 +12,7 @@ from . import model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `distir export`."""
     model.add_arguments(parser)
     parser.add_argument(
         "-o",
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Do what the options of `distir export` ask."""
     from distir.formats.proto import encode, encode_text
     from distir.formats.proto_export import op_attr, program_attr
 

@@ -18,6 +18,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that the arguments name, and give its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     if words[:1] in (["run"], ["check"]):
         return guarded("distir", lambda: _dispatch(words))

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options that name a model and shard it."""
     parser.add_argument("model", metavar="MODEL", help="a .pir, .mlir or Paddle .json program; - for stdin")
     group = parser.add_argument_group("sharding")
     group.add_argument("--mesh", help="the mesh for --shard and --auto, such as dp=2,tp=4")
@@ -51,6 +52,7 @@ def check_output(args: argparse.Namespace, path: str) -> None:
 
 
 def load_model(args: argparse.Namespace) -> "ModuleOp":
+    """The module of MODEL, with the annotations of --mesh and --shard."""
     from distir.formats.loading import load
     from distir.layout.spelling import names_mesh, parse_mesh
     from distir.passes import annotate, parse_shards
@@ -64,6 +66,7 @@ def load_model(args: argparse.Namespace) -> "ModuleOp":
 
 
 def is_sharded(args: argparse.Namespace, module: "ModuleOp") -> bool:
+    """Whether the options or the module's own types ask for more than one device."""
     from distir.dialects.types import describe
 
     if args.mesh or args.shard or args.auto or args.memory or args.cluster:
@@ -73,6 +76,7 @@ def is_sharded(args: argparse.Namespace, module: "ModuleOp") -> bool:
 
 
 def compile_model(args: argparse.Namespace, module: "ModuleOp") -> "Plan":
+    """The plan for a module, under the options."""
     from distir.passes import partition
 
     cost, cluster = costs.cost_model(args), costs.cluster(args)
@@ -80,6 +84,7 @@ def compile_model(args: argparse.Namespace, module: "ModuleOp") -> "Plan":
 
 
 def plan_model(args: argparse.Namespace, progress: "Progress") -> "Plan":
+    """The plan for MODEL, with each stage shown as it starts."""
     progress.stage("reading")
     module = load_model(args)
     progress.stage("planning")

@@ -6,6 +6,7 @@ from .exits import compiling
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run `distir-opt`, and give its exit status."""
     return compiling("distir-opt", lambda: _convert(argv), argv is None)
 
 

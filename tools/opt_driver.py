@@ -27,6 +27,7 @@ _SEPARATOR = "// -----"
 
 
 def convert(argv: Sequence[str] | None) -> int:
+    """Do what the arguments of `distir-opt` ask, and give the exit status."""
     with _options():
         tool = DistirOpt("Run passes on a program, and print the result.", argv)
     return tool.convert()
@@ -42,6 +43,8 @@ def _options() -> Iterator[None]:
 
 
 class DistirOpt(xDSLOptMain):
+    """xDSL's tool, with distir's defaults and its handling of errors and files."""
+
     version_format = "distir-opt, on xdsl {xdsl_version}"
 
     @cached_property
@@ -146,5 +149,16 @@ class DistirOpt(xDSLOptMain):
         return self.printed(module)
 
     def printed(self, module: ModuleOp) -> str:
+        args = self.args
+        if args.target == "mlir" and not args.syntax_highlight:
+            from distir.formats.mlir import print_mlir
+
+            return print_mlir(
+                module,
+                self.ctx.loaded_dialects,
+                print_generic_format=args.print_op_generic,
+                print_properties_as_attributes=args.print_no_properties,
+                print_debuginfo=args.print_debuginfo,
+            )
         with _options():
             return self.output_resulting_program(module)

@@ -10,6 +10,7 @@ from .terminal import show, show_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `distir partition`."""
     model.add_arguments(parser)
     parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder to write")
     parser.add_argument("--rank", type=int, metavar="N", help="write only this rank's program")
@@ -17,8 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Do what the options of `distir partition` ask."""
     from distir.formats.loading import weights_beside
-    from distir.runtime.folder import write_folder
+    from distir.runtime.folder.files import write_folder
 
     with progress() as shown:
         plan = model.plan_model(args, shown)

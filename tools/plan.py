@@ -15,7 +15,7 @@ from distir.layout.tensor import DYNAMIC, ITEM_SIZES, NOMINAL_EXTENT, nominal
 from distir.limits import MAX_TENSOR_DIMS
 from distir.planning.cluster import Cluster
 from distir.planning.cost import CostModel
-from distir.planning.mapping import loads_of, map_ranks
+from distir.planning.mapping import map_ranks, volumes_of
 from distir.planning.reshard import ReshardPlan, Step, plan_reshard
 from distir.planning.topology import Topology
 from distir.planning.traffic import least_received, peak_bytes, step_traffic, total_traffic
@@ -28,6 +28,7 @@ _MAX_ELEMENTS = 1 << 42
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `distir plan`."""
     dtypes = [name for name, size in ITEM_SIZES.items() if size]
     parser.add_argument("--shape", required=True, help="8x12; ? for a dynamic extent; '' for a scalar")
     parser.add_argument(
@@ -44,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Do what the options of `distir plan` ask."""
     tensor, mesh = Tensor(_shape(args.shape), args.dtype), parse_mesh(args.mesh)
     source = parse_layout(args.source, mesh, tensor.ndim)
     target = parse_layout(
@@ -66,7 +68,7 @@ def _topology(cluster: Cluster, tensor: Tensor, source: Layout, target: Layout, 
     """Without a mapper, a first plan on uniform links shows which ranks talk most."""
     if cluster.mapping:
         return Topology(cluster, cluster.mapping, cost)
-    loads = loads_of([(step, tensor)] for step in plan_reshard(tensor, source, target, cost).steps)
+    loads = volumes_of([(step, tensor)] for step in plan_reshard(tensor, source, target, cost).steps)
     return map_ranks(cluster, _ranks(source, target), loads, 0, cost)
 
 

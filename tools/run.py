@@ -19,11 +19,12 @@ if TYPE_CHECKING:
     from distir.runtime.program import Program
     from distir.runtime.session import Backend
 
-_SHARD_NOTE = "one rank's pieces, from distir run --shards"
+_SHARD_NOTE = "one rank's shards, from distir run --shards"
 """Tells the files that a later run may remove from the user's own."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `distir run`."""
     parser.epilog = "MODEL may also be a folder that `distir partition` wrote."
     model.add_arguments(parser)
     arrays.add_arguments(parser)
@@ -40,11 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--state", action="store_true", help="also write the inputs that the program overwrote"
     )
     parser.add_argument(
-        "--shards", action="store_true", help="do not gather: write each rank's pieces to OUT.rank<N>.npz"
+        "--shards", action="store_true", help="do not gather: write each rank's shards to OUT.rank<N>.npz"
     )
 
 
 def run(args: argparse.Namespace) -> int:
+    """Do what the options of `distir run` ask."""
     from distir.runtime.session import open_backend
 
     backend = open_backend(args.backend)
@@ -99,7 +101,7 @@ def _is_shard(path: Path) -> bool:
 
 
 def _model_files(args: argparse.Namespace) -> list[str | Path]:
-    from distir.runtime.folder import files_of
+    from distir.runtime.folder.files import files_of
 
     return [*files_of(Path(args.model))] if os.path.isdir(args.model) else model.given_files(args)
 
@@ -141,7 +143,7 @@ def _remove_other_shards(args: argparse.Namespace, ranks: Collection[int]) -> No
 
 
 def _program(args: argparse.Namespace) -> "Program":
-    from distir.graph.reader import read
+    from distir.convert.from_xdsl import read
     from distir.runtime.program import parameter_names, program_of
 
     if os.path.isdir(args.model):

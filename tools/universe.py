@@ -21,6 +21,10 @@ UNIVERSE = Universe(
     all_passes={
         "dist-annotate": _lazy("passes.annotate", "AnnotatePass"),
         "dist-auto-shard": _lazy("passes.auto_shard", "AutoShardPass"),
+        "dist-canonicalize": _lazy("passes.canonicalize", "CanonicalizePass"),
+        "dist-print-rules": _lazy("passes.print_rules", "PrintRulesPass"),
+        "dist-verify": _lazy("passes.verify", "VerifyPass"),
+        "dist-legalize": _lazy("passes.legalize", "LegalizePass"),
         "dist-propagate": _lazy("passes.propagate", "PropagatePass"),
         "dist-box": _lazy("passes.box", "BoxPass"),
         "dist-fuse": _lazy("passes.fuse", "FusePass"),

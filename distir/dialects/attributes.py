@@ -6,22 +6,39 @@ reads the same in MLIR syntax: `#pir.value<[4,-1]>`. xDSL's numbers and arrays a
 
 import json
 import re
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, ClassVar
 
 from xdsl.dialects import builtin
 from xdsl.dialects.builtin import ArrayAttr, BoolAttr, DenseArrayBase, FloatAttr, IntegerAttr, StringAttr
-from xdsl.ir import Attribute
+from xdsl.ir import Attribute, Data
 from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from distir.dialects.bodies import BodyAttr, unchecked
-from distir.dialects.spelling import CACHE_SIZE, spell
-from distir.dialects.spelling import OpDist as OpDist
+from distir.dialects.syntax.brackets import parse_bracketed
+from distir.dialects.syntax.meshes import MESH, read_mesh, spell_mesh
+from distir.dialects.syntax.spelling import OpDist as OpDist
+from distir.dialects.syntax.spelling import spell
+from distir.dialects.xdsl_internals import kept_on_attribute, remember, unchecked
 from distir.errors import FormatError
 from distir.graph.nodes import Rounded as Rounded
 from distir.graph.nodes import Word as Word
 from distir.layout import Layout, Mesh, Placement
+from distir.limits import CACHE_SIZE
+
+SETTING_PREFIX = "pd_dist."
+"""How the names of distir's attributes on a module start. pir text has them on the first op."""
+DEFAULT_MESH = "default_mesh"
+"""The setting for where ops run that nothing else places."""
+OP_MESH, REPLICATED_ON = "dist_mesh", "replicated_on"
+"""Where an op runs, if its types do not say. With the second, its scalars and plain tensors are replicated
+there."""
+SPARES_OPERAND = "spares_operand"
+"""Marks a copy that keeps a global tensor from an in-place op."""
+SHARDING_RULE = "sharding_rule"
+"""The attribute that `dist-print-rules` leaves, and that other passes drop."""
 
 BOOL, STRING, ARRAY = "0.a_bool", "0.a_str", "0.a_array"
 _NUMBER_KINDS: dict[Attribute, str] = {
@@ -34,21 +51,32 @@ _NUMBER_KINDS: dict[Attribute, str] = {
 }
 
 
-class PirAttr(BodyAttr):
+class PirAttr(Data[Any]):
     """A Python value, with its kind in Paddle's JSON where that is known."""
 
     holds: ClassVar[Any] = object
     kind: str | None = None
 
     @classmethod
-    def read_body(cls, body: str) -> Attribute:
-        return _read_body(cls.name, body)
+    def parse_parameter(cls, parser: AttrParser) -> Attribute:
+        return parse_bracketed(parser, partial(_read_body, cls.name))
 
-    def write_body(self) -> str:
+    def __post_init__(self) -> None:
+        if type(self.data) is type(self):  # xDSL's parser wraps what `parse_parameter` gave, which is whole
+            remember(self, **vars(self.data))
+        else:
+            self.verify()
+
+    @cached_property
+    def body(self) -> str:
+        """The text between the angle brackets."""
         text = attribute_text(self)
         if text == spell(self.data):  # else it is a spelling of Paddle's that must come back
-            text = spell(self.data, names=True)
+            text = spell_mesh(self.data) if isinstance(self.data, Mesh) else spell(self.data, names=True)
         return f"{text} as {json.dumps(self.kind)}" if self.kind else text
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.body}>")
 
     def verify(self) -> None:
         if not isinstance(self.data, self.holds):
@@ -90,18 +118,24 @@ class MeshAttr(PirAttr):
 
 @irdl_attr_definition
 class PlacementAttr(PirAttr):
+    """What the ranks along one mesh axis hold of a tensor: shards, replicas, or terms of a reduction."""
+
     name = "pd_dist.placement"
     holds = Placement
 
 
 @irdl_attr_definition
 class TensorDistAttr(PirAttr):
+    """A layout as Paddle writes it in attributes."""
+
     name = "pd_dist.tensor_dist"
     holds = Layout
 
 
 @irdl_attr_definition
 class OperationDistAttr(PirAttr):
+    """Paddle's `op_dist_attr`: where an op runs, and the layouts that it wants and gives."""
+
     name = "pd_dist.op_dist"
     holds = OpDist
 
@@ -111,12 +145,13 @@ DIST_ATTRS = (MeshAttr, PlacementAttr, TensorDistAttr, OperationDistAttr)
 
 @lru_cache(CACHE_SIZE)
 def _read_body(name: str, body: str) -> Attribute:
-    from distir.formats.pir_grammar import read  # the grammar builds these attributes
+    from distir.dialects.syntax.grammar import read  # the grammar builds these attributes
 
     text, kind = body, None
     if kinded := re.search(r' as "([^"\\]*)"\Z', body):
         text, kind = body[: kinded.start()], kinded[1]
-    value = read("value", text)
+    mesh = re.fullmatch(MESH, text) if name == MeshAttr.name else None
+    value = read_mesh(mesh) if mesh else read("value", text)
     attr = _wrap(value, kind, text)
     if attr.name != name:
         raise FormatError(f"#{name} cannot hold {text:.80}")
@@ -127,7 +162,7 @@ def _wrap(value: Any, kind: str | None, text: str = "") -> PirAttr:
     cls = next((cls for cls in DIST_ATTRS if isinstance(value, cls.holds)), ValueAttr)
     if not _keeps_spelling(text):
         text = spell(value)
-    return unchecked(cls, data=value, kind=kind, _distir_value=value, _distir_text=text)
+    return unchecked(cls, data=value, kind=kind, distir_value=value, distir_text=text)
 
 
 def _keeps_spelling(text: str) -> bool:
@@ -140,16 +175,9 @@ def attribute_from_text(value: Any, text: str) -> Attribute:
     return _wrap(value, None, text) if _keeps_spelling(text) else attribute_of(value)
 
 
+@kept_on_attribute("distir_value")
 def value_of(attr: Attribute) -> Any:
     """The Python value of an attribute; one that has none stands for itself."""
-    try:
-        return attr._distir_value  # type: ignore[attr-defined]
-    except AttributeError:
-        value = attr.__dict__["_distir_value"] = _unwrap(attr)
-        return value
-
-
-def _unwrap(attr: Attribute) -> Any:
     match attr:
         case PirAttr() | StringAttr():
             return attr.data
@@ -166,13 +194,10 @@ def _unwrap(attr: Attribute) -> Any:
     return attr
 
 
+@kept_on_attribute("distir_text")
 def attribute_text(attr: Attribute) -> str:
     """An attribute as pir spells it."""
-    try:
-        return attr._distir_text  # type: ignore[attr-defined, no-any-return]
-    except AttributeError:
-        text = attr.__dict__["_distir_text"] = spell(value_of(attr))
-        return text
+    return spell(value_of(attr))
 
 
 def kind_of(attr: Attribute) -> str | None:

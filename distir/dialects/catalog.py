@@ -18,13 +18,13 @@ def _dialect(name: str) -> Dialect:
 
     names = [*DEFINED, *_UNVERIFIED_STRUCTURE]
     if name in COMPUTE_DIALECTS:
-        from distir.ops.in_place import OVERWRITES
+        from distir.ops.paddle.in_place import OVERWRITES
         from distir.ops.registry import all_ops
 
         names += [*all_ops(), *OVERWRITES]
     attrs: list[type[Attribute]] = [
         *attributes.DIST_ATTRS, attributes.ValueAttr,
-        types.DistTensorType, types.NullType, types.OpaqueType, types.VecType,
+        types.DistTensorType, types.LayoutAttr, types.NullType, types.OpaqueType, types.VecType,
     ]  # fmt: skip
     return Dialect(
         name,

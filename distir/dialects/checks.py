@@ -1,39 +1,23 @@
 """What the ops' verifiers share."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 from xdsl.ir import Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
-from distir.dialects.attributes import value_of
 from distir.dialects.types import describe, type_text
 from distir.layout import Layout, Shape, Tensor
 from distir.layout.tensor import shapes_agree
 
 
 def require(condition: object, fault: str) -> None:
+    """Fail verification with `fault` unless a condition holds."""
     if not condition:
         raise VerifyException(fault)
 
 
-def attribute(op: Operation, name: str, accepts: Callable[[Any], object], wanted: str) -> Any:
-    """The value of an attribute that must be there, and be what `wanted` says."""
-    require(name in op.attributes, f"the attribute {name} is missing")
-    value = value_of(op.attributes[name])
-    require(accepts(value), f"the attribute {name} must be {wanted}")
-    return value
-
-
-def string(op: Operation, name: str) -> Any:
-    return attribute(op, name, lambda value: isinstance(value, str), "a string")
-
-
-def are_integers(value: Any, least: int = 0) -> bool:
-    return type(value) is tuple and all(type(item) is int and item >= least for item in value)
-
-
 def described(value: SSAValue) -> tuple[Tensor, Layout | None]:
+    """The tensor and the layout of a value that must be a tensor."""
     found = describe(value.type)
     if found is None:
         raise VerifyException(f"expected a tensor, not {type_text(value.type):.80}")
@@ -41,10 +25,12 @@ def described(value: SSAValue) -> tuple[Tensor, Layout | None]:
 
 
 def tensors(values: Iterable[SSAValue]) -> list[Tensor]:
+    """The shapes and dtypes of values that must be tensors."""
     return [described(value)[0] for value in values]
 
 
 def layout_of(value: SSAValue, role: str) -> Layout:
+    """The layout of a value that must have one. `role` names the value in the message."""
     layout = described(value)[1]
     if layout is None:
         raise VerifyException(f"the {role} must be a distributed tensor, not {type_text(value.type)}")
@@ -52,6 +38,7 @@ def layout_of(value: SSAValue, role: str) -> Layout:
 
 
 def require_tensor(found: Tensor, shape: Shape, dtype: str, role: str) -> None:
+    """Fail verification unless a tensor has this dtype, and a shape that agrees with this one."""
     agree = found.dtype == dtype and shapes_agree(found.shape, shape)
     require(agree, f"the {role} must be {Tensor(shape, dtype)}, not {found}")
 

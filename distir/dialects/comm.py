@@ -2,16 +2,25 @@
 
 A cut list is `parts` with, for each operand, a row of `dims`: cut k splits dimension `dims[i][k]` of
 what the earlier cuts left into `parts[k]` chunks.
+
+The classes here are the one schema of these ops. In Python, their attributes are integers, strings and
+tuples.
 """
 
 import math
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, Self
 
-from xdsl.ir import Operation
+from xdsl.dialects.builtin import I64, ArrayAttr, DenseArrayBase, IntegerAttr, StringAttr, i64
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import (
+    AnyOf,
     IRDLOperation,
+    attr_def,
     irdl_op_definition,
     operand_def,
+    opt_attr_def,
     opt_operand_def,
     opt_result_def,
     result_def,
@@ -19,12 +28,87 @@ from xdsl.irdl import (
     var_operand_def,
     var_result_def,
 )
+from xdsl.irdl.declarative_assembly_format import (
+    AttributeVariable,
+    CustomDirective,
+    ParsingState,
+    PrintingState,
+    irdl_custom_directive,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
 from xdsl.traits import MemoryReadEffect, MemoryWriteEffect
 from xdsl.utils.exceptions import VerifyException
 
-from distir.dialects.checks import are_integers, attribute, pairs, require, require_tensor, string, tensors
+from distir.dialects.attributes import ValueAttr, attribute_of, value_of
+from distir.dialects.checks import pairs, require, require_tensor, tensors
+from distir.dialects.xdsl_internals import kept_on_attribute
 from distir.errors import LayoutError
-from distir.layout import DYNAMIC, REDUCTIONS, Layout, Mesh
+from distir.layout import DYNAMIC, REDUCTIONS
+
+Integers = DenseArrayBase[I64]
+Rows = ArrayAttr[Integers]
+
+_FUNCTIONAL = "attr-dict `:` functional-type(operands, results)"
+
+
+def _builtin(value: Any, is_rows: bool) -> Attribute | None:
+    """The builtin attribute of an integer, of a list of them or, if `is_rows`, of a list of such lists."""
+    if type(value) is int:
+        return IntegerAttr(value, i64) if abs(value) < 2**63 else None
+    if type(value) is not tuple:
+        return None
+    if is_rows:
+        rows = [_builtin(row, False) for row in value]
+        return None if None in rows else ArrayAttr([row for row in rows if row is not None])
+    is_list = all(type(item) is int and abs(item) < 2**63 for item in value)
+    return DenseArrayBase.from_list(i64, value) if is_list else None
+
+
+_as_list = kept_on_attribute("distir_as_list")(lambda attr: _builtin(value_of(attr), False))
+_as_rows = kept_on_attribute("distir_as_rows")(lambda attr: _builtin(value_of(attr), True))
+
+
+def as_declared(attributes: Mapping[str, Attribute]) -> dict[str, Attribute]:
+    """A comm op's attributes with builtin types for their numbers, to which pir text gives no types."""
+    converted = dict(attributes)
+    for name, convert in _converters().items():
+        if name in attributes and (builtin := convert(attributes[name])) is not None:
+            converted[name] = builtin
+    return converted
+
+
+@cache
+def _converters() -> dict[str, Callable[[Attribute], Attribute | None]]:
+    declared = {name: each.constr for op in OPS for name, each in op.get_irdl_definition().attributes.items()}
+    return {
+        name: _as_rows if constraint.verifies(ArrayAttr([])) else _as_list
+        for name, constraint in declared.items()
+    }
+
+
+def attribute_names(name: str) -> tuple[str, ...]:
+    """The attributes that the comm op of this name declares."""
+    return next((tuple(op.get_irdl_definition().attributes) for op in OPS if op.name == name), ())
+
+
+@irdl_custom_directive
+class Table(CustomDirective):
+    """A list of lists of integers, as `[[0, 1], [1, 0]]`."""
+
+    rows: AttributeVariable
+
+    def parse(self, parser: Parser, state: ParsingState) -> None:
+        def row() -> Attribute:
+            return DenseArrayBase.from_list(
+                i64, parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parser.parse_integer)
+            )
+
+        self.rows.set(state, ArrayAttr(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, row)))
+
+    def print(self, printer: Printer, state: PrintingState, op: IRDLOperation) -> None:
+        state.print_whitespace(printer)
+        printer.print_string(str([list(row) for row in value_of(op.attributes[self.rows.name])]))
 
 
 class _CommOp(IRDLOperation):
@@ -32,163 +116,229 @@ class _CommOp(IRDLOperation):
 
     traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
 
+    def __init__(
+        self, operands: Sequence[SSAValue], result_types: Sequence[Attribute], **attributes: Any
+    ) -> None:
+        """The op on these tensors, with the attributes that its class declares, as Python values."""
+        declared = as_declared({name: attribute_of(value) for name, value in attributes.items()})
+        Operation.__init__(self, operands=operands, result_types=result_types, attributes=declared)
 
-class _CollectiveOp(_CommOp):
+    @classmethod
+    def create(cls, *, attributes: Mapping[str, Attribute] = {}, **parts: Any) -> Self:
+        """Also takes numbers as `#pir.value`, which is how format version 1 has them in generic syntax."""
+        return super().create(attributes=as_declared(attributes), **parts)
+
+    def value(self, name: str) -> Any:
+        """The Python value of an attribute."""
+        return value_of(self.attributes[name])
+
+
+class _GroupOp(_CommOp):
+    group = attr_def(Integers)
+
+    def members(self) -> tuple[int, ...]:
+        """The ranks of the group, once they are known to be valid."""
+        ranks: tuple[int, ...] = self.value("group")
+        are_valid = ranks and min(ranks) >= 0 and len(set(ranks)) == len(ranks)
+        require(are_valid, "the attribute group must be a list of distinct ranks")
+        return ranks
+
+
+class _CollectiveOp(_GroupOp):
     inputs = var_operand_def()
     outputs = var_result_def()
 
-
-def _group(op: Operation) -> Any:
-    def accepts(ranks: Any) -> bool:
-        return are_integers(ranks) and 0 < len(ranks) == len(set(ranks))
-
-    return attribute(op, "group", accepts, "a list of distinct ranks")
-
-
-def _require_reduction(op: Operation) -> None:
-    attribute(op, "reduce", lambda value: value in REDUCTIONS, f"one of {', '.join(REDUCTIONS)}")
-    require(len({tensor.dtype for tensor in tensors(op.operands)}) == 1, "the operands must have one dtype")
-
-
-def _cuts(op: Operation, *names: str) -> Any:
-    """Check the cut lists called `names`, and that no other dimension changes. Returns `parts`."""
-    parts = attribute(op, "parts", lambda value: are_integers(value, 1), "a list of positive integers")
-    moved = pairs(op)
-
-    def accepts(rows: Any) -> bool:
-        return (
-            type(rows) is tuple
-            and len(rows) == len(moved)
-            and all(are_integers(row) and len(row) == len(parts) for row in rows)
-            and all(dim < source.ndim for row, (source, _) in zip(rows, moved) for dim in row)
+    def verify_reduction(self) -> None:
+        require(
+            self.value("reduce") in REDUCTIONS, f"the attribute reduce must be one of {', '.join(REDUCTIONS)}"
+        )
+        require(
+            len({tensor.dtype for tensor in tensors(self.operands)}) == 1, "the operands must have one dtype"
         )
 
-    wanted = "a row for each operand, with one of its dimensions for each of parts"
-    tables = [attribute(op, name, accepts, wanted) for name in names]
-    for index, (source, target) in enumerate(moved):
-        cut = {dim for rows in tables for dim in rows[index]}
-        shape = tuple(DYNAMIC if dim in cut else n for dim, n in enumerate(source.shape))
-        require_tensor(target, shape, source.dtype, "result")
-    return parts
 
+class _CuttingOp(_CollectiveOp):
+    parts = attr_def(Integers)
+    dims = attr_def(Rows)
+    custom_directives = (Table,)
 
-def _require_members(op: Operation, parts: Any) -> None:
-    members = len(_group(op))
-    require(math.prod(parts) == members, f"parts {list(parts)} do not make a group of {members}")
+    def verify_cuts(self, *names: str, members: Sequence[int] | None = None) -> None:
+        """Check the cut lists called `names`, and that no other dimension changes.
+
+        The group must be the grid over all cuts, or over those with the numbers of parts `members`.
+        """
+        parts, moved = self.value("parts"), pairs(self)
+        require(min(parts, default=1) > 0, "the attribute parts must be a list of positive integers")
+        for name in names:
+            rows = self.value(name)
+            fits = len(rows) == len(moved) and all(
+                len(row) == len(parts) and all(0 <= dim < source.ndim for dim in row)
+                for row, (source, _) in zip(rows, moved)
+            )
+            require(
+                fits,
+                f"the attribute {name} must be a row for each operand, "
+                "with one of its dimensions for each of parts",
+            )
+        for index, (source, target) in enumerate(moved):
+            cut = {dim for name in names for dim in self.value(name)[index]}
+            shape = tuple(DYNAMIC if dim in cut else n for dim, n in enumerate(source.shape))
+            require_tensor(target, shape, source.dtype, "result")
+        grid, size = list(parts if members is None else members), len(self.members())
+        require(math.prod(grid) == size, f"parts {grid} do not make a group of {size}")
 
 
 @irdl_op_definition
 class AllReduceOp(_CollectiveOp):
+    """Reduces each operand over the group, and gives every member the result."""
+
     name = "comm.all_reduce"
+    reduce = attr_def(StringAttr)
+    assembly_format = f"$reduce $inputs `group` $group {_FUNCTIONAL}"
 
     def verify_(self) -> None:
-        _group(self)
+        self.members()
         for source, target in pairs(self):
             require_tensor(target, source.shape, source.dtype, "result")
-        _require_reduction(self)
+        self.verify_reduction()
 
 
 @irdl_op_definition
-class AllGatherOp(_CollectiveOp):
-    """Each member's operand is its chunk of the result."""
+class AllGatherOp(_CuttingOp):
+    """Gives every member the whole of which each member's operand is a chunk."""
 
     name = "comm.all_gather"
+    assembly_format = f"$inputs `group` $group `parts` $parts `dims` custom<Table>($dims) {_FUNCTIONAL}"
 
     def verify_(self) -> None:
-        _require_members(self, _cuts(self, "dims"))
+        self.verify_cuts("dims")
 
 
 @irdl_op_definition
-class ReduceScatterOp(_CollectiveOp):
-    """`picks[k]` is -1 where cut k varies over the group, or else the chunk that all members take."""
+class ReduceScatterOp(_CuttingOp):
+    """Gives each member its chunk of the reduction.
+
+    `picks[k]` is -1 where cut k varies over the group, or else the chunk that all members take.
+    """
 
     name = "comm.reduce_scatter"
+    reduce = attr_def(StringAttr)
+    picks = attr_def(Integers)
+    assembly_format = (
+        "$reduce $inputs `group` $group `parts` $parts `dims` custom<Table>($dims) "
+        f"`picks` $picks {_FUNCTIONAL}"
+    )
 
     def verify_(self) -> None:
-        parts = _cuts(self, "dims")
-
-        def accepts(picks: Any) -> bool:
-            return are_integers(picks, -1) and len(picks) == len(parts) and all(map(int.__lt__, picks, parts))
-
-        picks = attribute(self, "picks", accepts, "-1 or a chunk for each of parts")
-        _require_members(self, [count for count, pick in zip(parts, picks) if pick == -1])
-        _require_reduction(self)
+        parts, picks = self.value("parts"), self.value("picks")
+        fits = len(picks) == len(parts) and all(-1 <= pick < count for pick, count in zip(picks, parts))
+        require(fits, "the attribute picks must be -1 or a chunk for each of parts")
+        self.verify_cuts("dims", members=[count for count, pick in zip(parts, picks) if pick == -1])
+        self.verify_reduction()
 
 
 @irdl_op_definition
-class AllToAllOp(_CollectiveOp):
+class AllToAllOp(_CuttingOp):
     """An all-gather along `gather_dims`, of which each member takes its chunk along `dims`."""
 
     name = "comm.all_to_all"
+    gather_dims = attr_def(Rows)
+    assembly_format = (
+        "$inputs `group` $group `parts` $parts `gather_dims` custom<Table>($gather_dims) "
+        f"`dims` custom<Table>($dims) {_FUNCTIONAL}"
+    )
 
     def verify_(self) -> None:
-        _require_members(self, _cuts(self, "gather_dims", "dims"))
+        self.verify_cuts("gather_dims", "dims")
 
 
 @irdl_op_definition
-class ExchangeOp(_CommOp):
-    """Each rank of the target mesh receives the part of its new box that it lacks."""
+class ExchangeOp(_GroupOp):
+    """Each rank of the target mesh receives the part of its new box that it lacks.
+
+    `pending` lists the source's pending axes, and `target_pending` the target's where they are others.
+    """
 
     name = "comm.exchange"
     input = opt_operand_def()
     result = opt_result_def()
+    shape = attr_def(Integers)
+    dtype = attr_def(AnyOf.get(StringAttr, ValueAttr))
+    source_mesh = attr_def(Integers)
+    source_ids = attr_def(Integers)
+    source_dims = attr_def(Rows)
+    target_mesh = attr_def(Integers)
+    target_ids = attr_def(Integers)
+    target_dims = attr_def(Rows)
+    pending = attr_def(Integers)
+    target_pending = opt_attr_def(Integers)
+    custom_directives = (Table,)
+    assembly_format = (
+        "($input^)? `group` $group `shape` $shape `pending` $pending "
+        "`from` $source_mesh `of` $source_ids `dims` custom<Table>($source_dims) "
+        f"`to` $target_mesh `of` $target_ids `dims` custom<Table>($target_dims) {_FUNCTIONAL}"
+    )
 
     def verify_(self) -> None:
-        _group(self)
-        shape = attribute(self, "shape", lambda value: are_integers(value, DYNAMIC), "a shape")
-        attribute(self, "pending", are_integers, "a list of mesh axes")
-        dtype = string(self, "dtype")
+        from distir.planning.exchange import Exchange  # late, as it loads NumPy
 
-        def accepts(dims: Any) -> bool:
-            return type(dims) is tuple and len(dims) == len(shape) and all(map(are_integers, dims))
-
-        for end in "source", "target":
-            sizes, ids = (
-                attribute(self, f"{end}_{part}", are_integers, "a list") for part in ("mesh", "ids")
-            )
-            dims = attribute(self, f"{end}_dims", accepts, "a list of mesh axes for each dimension")
-            try:
-                Layout(Mesh.from_shape(sizes, ids), dims)
-            except LayoutError as error:
-                raise VerifyException(f"the {end} is invalid: {error.cause}") from None
+        shape, dtype = self.value("shape"), self.value("dtype")
+        require(min(shape, default=0) >= DYNAMIC, "the attribute shape must be a shape")
+        require(isinstance(dtype, str), "the attribute dtype must be a string")
+        try:
+            exchange = Exchange.from_attrs({name: value_of(attr) for name, attr in self.attributes.items()})
+        except LayoutError as error:
+            raise VerifyException(f"the layouts are invalid: {error.cause}") from None
+        require(len(exchange.source.dims) == len(shape), "each layout must have mesh axes for each dimension")
+        require(set(self.members()) >= set(exchange.group), "the group must hold the ranks of both meshes")
         for local in tensors([*self.operands, *self.results]):
             require_tensor(local, (DYNAMIC,) * len(shape), dtype, "shard")
 
 
 @irdl_op_definition
-class BroadcastOp(_CommOp):
-    """Only the root has an operand."""
+class BroadcastOp(_GroupOp):
+    """Gives every member the root's tensor. Only the root has an operand."""
 
     name = "comm.broadcast"
     input = opt_operand_def()
     result = result_def()
+    root = attr_def(IntegerAttr[I64])
+    assembly_format = f"($input^)? `group` $group `root` $root {_FUNCTIONAL}"
 
     def verify_(self) -> None:
-        attribute(self, "root", _group(self).__contains__, "a member of the group")
+        require(self.value("root") in self.members(), "the attribute root must be a member of the group")
         (target,) = tensors(self.results)
         for source in tensors(self.operands):
             require_tensor(target, source.shape, source.dtype, "result")
 
 
 class _PointToPointOp(_CommOp):
+    peer = attr_def(IntegerAttr[I64])
+
     def verify_(self) -> None:
-        attribute(self, "peer", lambda rank: are_integers((rank,)), "a rank")
+        require(self.value("peer") >= 0, "the attribute peer must be a rank")
         (tensor,) = tensors([*self.operands, *self.results])
         require(DYNAMIC not in tensor.shape, f"needs a static shape, not {tensor}")
 
 
 @irdl_op_definition
 class SendOp(_PointToPointOp):
+    """Sends a tensor to `peer`, and waits until it is received."""
+
     name = "comm.send"
     input = operand_def()
+    assembly_format = "$input `to` $peer attr-dict `:` type($input)"
 
 
 @irdl_op_definition
 class RecvOp(_PointToPointOp):
+    """Waits for the tensor that `peer` sends."""
+
     name = "comm.recv"
     result = result_def()
+    assembly_format = "`from` $peer attr-dict `:` type($result)"
 
 
-OPS: tuple[type[Operation], ...] = (
+OPS: tuple[type[IRDLOperation], ...] = (
     AllReduceOp, AllGatherOp, ReduceScatterOp, AllToAllOp, ExchangeOp, BroadcastOp, SendOp, RecvOp,
 )  # fmt: skip

@@ -2,15 +2,22 @@
 
 from collections.abc import Sequence
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
+    attr_def,
     irdl_op_definition,
     operand_def,
+    opt_attr_def,
     result_def,
+    traits_def,
     var_operand_def,
     var_result_def,
 )
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.traits import HasCanonicalizationPatternsTrait, is_side_effect_free
+from xdsl.utils.exceptions import VerifyException
 
 from distir.dialects.attributes import OpDist, value_of
 from distir.dialects.checks import (
@@ -19,23 +26,39 @@ from distir.dialects.checks import (
     pairs,
     require,
     require_tensor,
-    string,
     tensors,
 )
+from distir.dialects.effects import PureUnlessOverwritten
+from distir.dialects.types import tensor_type
 from distir.layout import DYNAMIC, Layout, Shard, Tensor, chunk
 from distir.layout.tensor import shapes_agree
+from distir.planning.step import Step, fusion_key
+
+_FUNCTIONAL = "attr-dict `:` functional-type(operands, results)"
 
 
 class _UnaryOp(IRDLOperation):
     input = operand_def()
     result = result_def()
+    assembly_format = "$input attr-dict `:` type($input) `->` type($result)"
+
+    def __init__(self, input: SSAValue, result_type: Attribute) -> None:
+        super().__init__(operands=[input], result_types=[result_type])
 
 
 class _RelayoutOp(_UnaryOp):
+    def __init__(self, input: SSAValue, layout: Layout) -> None:
+        super().__init__(input, _laid_out(input, layout))
+
     def verify_(self) -> None:
         layout_of(self.result, "result")
         ((source, target),) = pairs(self)
         require_tensor(target, source.shape, source.dtype, "result")
+
+
+def _laid_out(value: SSAValue, layout: Layout) -> Attribute:
+    tensor = described(value)[0]
+    return tensor_type(tensor.shape, tensor.dtype, layout)
 
 
 @irdl_op_definition
@@ -43,6 +66,13 @@ class ShardTensorOp(_RelayoutOp):
     """Gives a value, an input or a computed one, its first layout."""
 
     name = "dist_op.shard_tensor"
+    traits = traits_def(PureUnlessOverwritten())
+
+
+class _ReshardPatterns(HasCanonicalizationPatternsTrait):
+    @classmethod
+    def get_canonicalization_patterns(cls) -> tuple[RewritePattern, ...]:
+        return (RemoveNeedlessReshard(),)
 
 
 @irdl_op_definition
@@ -50,6 +80,23 @@ class ReshardOp(_RelayoutOp):
     """The same value in another layout, maybe on another mesh."""
 
     name = "dist_op.reshard"
+    traits = traits_def(PureUnlessOverwritten(), _ReshardPatterns())
+
+
+class RemoveNeedlessReshard(RewritePattern):
+    """Replaces a reshard by its operand if it changes nothing, or by an earlier value if it undoes a
+    reshard."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: ReshardOp, rewriter: PatternRewriter, /) -> None:
+        source, involved = op.input, [op]
+        if source.type != op.result.type and isinstance(earlier := source.owner, ReshardOp):
+            # The terms of a pending reduction would not come back as they were.
+            if layout_of(op.result, "result").pending:
+                return
+            source, involved = earlier.input, [op, earlier]
+        if source.type == op.result.type and all(map(is_side_effect_free, involved)):
+            rewriter.replace(op, [], [source])
 
 
 @irdl_op_definition
@@ -57,6 +104,7 @@ class DtensorFromLocalOp(_UnaryOp):
     """Takes each rank's tensor as its shard of a global one."""
 
     name = "dist_op.dtensor_from_local"
+    traits = traits_def(PureUnlessOverwritten())
 
     def verify_(self) -> None:
         ((local, whole),) = pairs(self)
@@ -69,6 +117,7 @@ class DtensorToLocalOp(_UnaryOp):
     """Each rank's shard as a tensor of its own."""
 
     name = "dist_op.dtensor_to_local"
+    traits = traits_def(PureUnlessOverwritten())
 
     def verify_(self) -> None:
         ((whole, local),) = pairs(self)
@@ -81,6 +130,9 @@ class DistReshapeOp(_UnaryOp):
     """Reshapes each shard in place. Paddle leaves it, with plain types, in per-rank programs."""
 
     name = "dist_op.dist_reshape"
+    x_placements = opt_attr_def()
+    out_placements = opt_attr_def()
+    traits = traits_def(PureUnlessOverwritten())
 
     def verify_(self) -> None:
         (source, before), (target, after) = described(self.input), described(self.result)
@@ -103,6 +155,11 @@ class MoeSubMeshTensorsOp(IRDLOperation):
     name = "dist_op.moe_sub_mesh_tensors"
     input = operand_def()
     outputs = var_result_def()
+    traits = traits_def(PureUnlessOverwritten())
+    assembly_format = f"$input {_FUNCTIONAL}"
+
+    def __init__(self, input: SSAValue, result_types: Sequence[Attribute]) -> None:
+        super().__init__(operands=[input], result_types=[result_types])
 
     def verify_(self) -> None:
         # As with any op, the layout that this one wants may differ from its operand's.
@@ -119,6 +176,11 @@ class MoeGlobalMeshTensorOp(IRDLOperation):
     name = "dist_op.moe_global_mesh_tensor"
     inputs = var_operand_def()
     result = result_def()
+    traits = traits_def(PureUnlessOverwritten())
+    assembly_format = f"$inputs {_FUNCTIONAL}"
+
+    def __init__(self, inputs: Sequence[SSAValue], result_type: Attribute) -> None:
+        super().__init__(operands=[inputs], result_types=[result_type])
 
     def verify_(self) -> None:
         _require_parts(described(self.result)[0], layout_of(self.result, "result"), self.inputs, "operand")
@@ -160,14 +222,28 @@ class StepOp(IRDLOperation):
     name = "dist_op.step"
     inputs = var_operand_def()
     outputs = var_result_def()
+    kind = attr_def(StringAttr)
+    traits = traits_def(PureUnlessOverwritten())
+    assembly_format = f"$inputs {_FUNCTIONAL}"
+
+    def __init__(self, kind: str, inputs: Sequence[SSAValue], layouts: Sequence[Layout]) -> None:
+        types = list(map(_laid_out, inputs, layouts))
+        super().__init__(operands=[inputs], result_types=[types], attributes={"kind": StringAttr(kind)})
 
     def verify_(self) -> None:
-        string(self, "kind")
-        for source, target in pairs(self):
+        from distir.planning.step_rules import step_fault  # late, as it loads NumPy
+
+        keys = []
+        for (source, target), operand, result in zip(pairs(self), self.inputs, self.outputs):
             require_tensor(target, source.shape, source.dtype, "result")
-        for operand, result in zip(self.inputs, self.outputs):
-            layout_of(operand, "operand")
-            layout_of(result, "result")
+            step = Step(self.kind.data, layout_of(operand, "operand"), layout_of(result, "result"))
+            if fault := step_fault(step, target):
+                raise VerifyException(fault)
+            keys.append(fusion_key(step, target))
+        can_share = keys[0] is not None and len(set(keys)) == 1
+        require(
+            len(keys) == 1 or can_share, "only collectives of one group, reduction and dtype can share a step"
+        )
 
 
 OPS: tuple[type[Operation], ...] = (

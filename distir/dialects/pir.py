@@ -6,9 +6,12 @@ xDSL has dialects named `builtin` and `cf` of its own, so in MLIR syntax Paddle'
 from collections.abc import Sequence
 from typing import ClassVar
 
-from xdsl.ir import Attribute, Operation
+from xdsl.dialects.builtin import BytesAttr, ModuleOp, StringAttr
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import (
+    AnyOf,
     IRDLOperation,
+    attr_def,
     irdl_op_definition,
     operand_def,
     opt_result_def,
@@ -20,7 +23,9 @@ from xdsl.irdl import (
 )
 from xdsl.traits import IsTerminator, NoTerminator, Pure
 
-from distir.dialects.checks import described, require, string
+from distir.dialects.attributes import ValueAttr, value_of
+from distir.dialects.checks import described, require
+from distir.dialects.effects import EffectsOfEntry, PureUnlessOverwritten
 from distir.dialects.types import NullType, VecType, describe, tensor_type, type_text
 from distir.layout.tensor import shapes_agree
 
@@ -32,47 +37,69 @@ UNUSED_KEYWORD_TYPE = tensor_type((), "undefined")
 class OpaqueOp(Operation):
     """An op that is kept as it is written. Compute ops are subclasses, made on demand."""
 
-    traits = traits_def(NoTerminator())
+    traits = traits_def(NoTerminator(), EffectsOfEntry())
 
 
-class _NamedOp(IRDLOperation):
+_NAME = AnyOf.get(StringAttr, BytesAttr, ValueAttr)
+"""xDSL reads a string that is not ASCII as bytes, and one from Paddle's JSON may carry its kind."""
+
+
+class _PortOp(IRDLOperation):
     """An input or an output."""
 
     NAMED_BY: ClassVar[str] = "name"
 
     def verify_(self) -> None:
-        string(self, self.NAMED_BY)
+        is_text = isinstance(value_of(self.attributes[self.NAMED_BY]), str)
+        require(is_text, f"the attribute {self.NAMED_BY} must be a string")
 
 
-@irdl_op_definition
-class DataOp(_NamedOp):
-    name = "pd_op.data"
+class _InputOp(_PortOp):
     result = result_def()
 
+    def __init__(self, name: str, type: Attribute) -> None:
+        super().__init__(result_types=[type], attributes={self.NAMED_BY: StringAttr(name)})
+
 
 @irdl_op_definition
-class ParameterOp(_NamedOp):
+class DataOp(_InputOp):
+    """An input that is fed at each run."""
+
+    name = "pd_op.data"
+    input_name = attr_def(_NAME, attr_name="name")
+
+
+@irdl_op_definition
+class ParameterOp(_InputOp):
+    """An input that is a weight."""
+
     name = "pir.builtin.parameter"
     NAMED_BY: ClassVar[str] = "parameter_name"
-    result = result_def()
+    parameter_name = attr_def(_NAME)
 
 
 @irdl_op_definition
-class KeywordOp(_NamedOp):
+class KeywordOp(_InputOp):
     """A keyword argument of a block."""
 
     name = "pir.keyword"
-    result = result_def()
+    input_name = attr_def(_NAME, attr_name="name")
 
 
 @irdl_op_definition
-class FetchOp(_NamedOp):
+class FetchOp(_PortOp):
+    """An output that every rank gets whole."""
+
     name = "pd_op.fetch"
     input = operand_def()
     result = opt_result_def()
+    output_name = attr_def(_NAME, attr_name="name")
+
+    def __init__(self, name: str, input: SSAValue) -> None:
+        super().__init__(operands=[input], result_types=[input.type], attributes={"name": StringAttr(name)})
 
     def verify_(self) -> None:
-        string(self, self.NAMED_BY)
+        _PortOp.verify_(self)
         if self.result:
             both = (describe(self.input.type) is None) == (describe(self.result.type) is None)
             require(both, f"the result must be like {type_text(self.input.type)}")
@@ -80,10 +107,16 @@ class FetchOp(_NamedOp):
 
 
 @irdl_op_definition
-class ShadowOutputOp(_NamedOp):
+class ShadowOutputOp(_PortOp):
+    """An output that stays in its operand's layout."""
+
     name = "pir.builtin.shadow_output"
     NAMED_BY: ClassVar[str] = "output_name"
     input = operand_def()
+    output_name = attr_def(_NAME)
+
+    def __init__(self, name: str, input: SSAValue) -> None:
+        super().__init__(operands=[input], attributes={"output_name": StringAttr(name)})
 
 
 @irdl_op_definition
@@ -97,10 +130,12 @@ class NullOp(IRDLOperation):
 
 @irdl_op_definition
 class CombineOp(IRDLOperation):
+    """Makes a list of its operands."""
+
     name = "pir.builtin.combine"
     inputs = var_operand_def()
     result = result_def(VecType)
-    traits = traits_def(Pure())
+    traits = traits_def(PureUnlessOverwritten())
 
     def verify_(self) -> None:
         _require_alike(self.inputs.types, self.result.type.elements, "list element")
@@ -108,10 +143,12 @@ class CombineOp(IRDLOperation):
 
 @irdl_op_definition
 class SplitOp(IRDLOperation):
+    """Gives each tensor of a list."""
+
     name = "pir.builtin.split"
     input = operand_def(VecType)
     outputs = var_result_def()
-    traits = traits_def(Pure())
+    traits = traits_def(PureUnlessOverwritten())
 
     def verify_(self) -> None:
         assert isinstance(self.input.type, VecType)
@@ -120,6 +157,8 @@ class SplitOp(IRDLOperation):
 
 @irdl_op_definition
 class YieldOp(IRDLOperation):
+    """Ends a block of a branch or loop, and gives its values."""
+
     name = "pir.cf.yield"
     inputs = var_operand_def()
     traits = traits_def(IsTerminator())
@@ -127,6 +166,8 @@ class YieldOp(IRDLOperation):
 
 @irdl_op_definition
 class IfOp(IRDLOperation):
+    """Runs one of two blocks, and gives what that yields."""
+
     name = "pd_op.if"
     condition = operand_def()
     outputs = var_result_def()
@@ -162,6 +203,8 @@ class WhileOp(IRDLOperation):
 
 @irdl_op_definition
 class PyLayerOp(IRDLOperation):
+    """Runs its block once. Paddle wraps a function with a gradient of its own so."""
+
     name = "pd_op.pylayer"
     inputs = var_operand_def()
     outputs = var_result_def()
@@ -200,3 +243,8 @@ OPS: tuple[type[Operation], ...] = (
     DataOp, ParameterOp, KeywordOp, FetchOp, ShadowOutputOp, NullOp, CombineOp, SplitOp,
     YieldOp, IfOp, WhileOp, PyLayerOp,
 )  # fmt: skip
+
+
+def settings_holder(module: ModuleOp) -> Operation | None:
+    """The op on which pir text has the module's own attributes: the first that is printed as a plain op."""
+    return next((op for op in module.ops if not op.regions and not isinstance(op, NullOp | KeywordOp)), None)

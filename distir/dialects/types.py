@@ -1,20 +1,28 @@
 """Types: builtin tensors, distributed tensors, lists of tensors, null, and whatever else Paddle has."""
 
-import json
+import re
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from xdsl.dialects import builtin
 from xdsl.dialects.builtin import DYNAMIC_INDEX, ArrayAttr, IntAttr, StringAttr, TensorType
 from xdsl.ir import Attribute, ParametrizedAttribute, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from distir.dialects.bodies import BodyAttr, unchecked
-from distir.dialects.spelling import CACHE_SIZE, spell
+from distir.dialects.attributes import MeshAttr, PlacementAttr, attribute_of
+from distir.dialects.syntax.brackets import parse_bracketed
+from distir.dialects.syntax.meshes import MESH, read_mesh, spell_mesh
+from distir.dialects.syntax.spelling import spell
+from distir.dialects.xdsl_internals import int_attr, kept_on_attribute, unchecked
 from distir.errors import FormatError, LayoutError
-from distir.layout import DYNAMIC, Layout, Mesh, Shape, Tensor
+from distir.layout import DYNAMIC, Layout, Shape, Tensor
+from distir.layout.spelling import parse_layout
+from distir.limits import CACHE_SIZE, MAX_TENSOR_DIMS
 
 
 @irdl_attr_definition
@@ -72,51 +80,160 @@ _DTYPES_OF_ELEMENTS = {element: dtype for dtype, (_, element) in _ELEMENTS.items
 _NO_ENCODING = builtin.NoneAttr()
 
 
+_LAID_OUT = re.compile(rf"(?:(?P<shaped>[-?\w]++)\s*+,\s*+)?mesh\s*+{MESH}\s*+,(?P<placements>.*)", re.DOTALL)
+_MESH_ALIAS = re.compile(r"((?:[-?\w]++\s*+,\s*+)?)(#[-\w.$]++)")
+
+
+class _Parsed(list[Attribute]):
+    """The parameters of an attribute that is already made. xDSL's parser hands them to `new`."""
+
+    def __init__(self, attr: ParametrizedAttribute) -> None:
+        super().__init__(attr.parameters)
+        self.attr = attr
+
+
+class LaidOut(ParametrizedAttribute):
+    """What the two attributes share that say how a tensor lies. Both have these three parameters:
+
+    `mesh`; `placements`, one for each mesh axis; and `nesting`, each axis's turn among those that split one
+    dimension, outermost 0.
+    """
+
+    if TYPE_CHECKING:
+        mesh: MeshAttr
+        placements: ArrayAttr[PlacementAttr]
+        nesting: ArrayAttr[IntAttr]
+
+    def layout(self, ndim: int) -> Layout:
+        """The layout of a tensor with so many dimensions."""
+        found = Layout.from_placements(
+            self.mesh.data, [placement.data for placement in self.placements], ndim
+        )
+        turns = [turn.data for turn in self.nesting]
+        if len(turns) != found.mesh.ndim:
+            raise LayoutError(f"{len(turns)} turns for a mesh of {found.mesh.ndim} axes")
+        return Layout(
+            found.mesh,
+            tuple(tuple(sorted(axes, key=turns.__getitem__)) for axes in found.dims),
+            found.pending,
+        )
+
+    @abstractmethod
+    def body(self, mesh: str) -> str:
+        """The text between the angle brackets, given that of the mesh."""
+
+    def print_parameters(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.body(f'mesh{spell_mesh(self.mesh.data)}')}>")
+
+    @classmethod
+    def parse_parameters(cls, parser: AttrParser) -> Sequence[Attribute]:
+        def read(body: str) -> _Parsed:
+            if alias := _MESH_ALIAS.match(body):
+                if not isinstance(mesh := parser.attribute_aliases.get(alias[2]), MeshAttr):
+                    raise FormatError(f"{alias[2]} is not the name of a mesh")
+                body = f"{alias[1]}mesh{spell_mesh(mesh.data)}{body[alias.end() :]}"
+            return _read_body(body, cls is DistTensorType)
+
+        return parse_bracketed(parser, read)
+
+    @classmethod
+    def new(cls, params: Sequence[Attribute]) -> Self:
+        return (
+            params.attr
+            if isinstance(params, _Parsed) and isinstance(params.attr, cls)
+            else super().new(params)
+        )
+
+
 @irdl_attr_definition
-class DistTensorType(BodyAttr, TypeAttribute):
+class LayoutAttr(LaidOut):
+    """A layout as the encoding of a builtin tensor: `tensor<8x4xf32, #pd_dist.layout<#mesh, [S[0], R]>>`.
+
+    Ops of other dialects get their layouts so, since their verifiers want builtin tensors.
+    """
+
+    name = "pd_dist.layout"
+
+    mesh: MeshAttr
+    placements: ArrayAttr[PlacementAttr]
+    nesting: ArrayAttr[IntAttr]
+
+    def body(self, mesh: str) -> str:
+        return f"{mesh}, [{_placements_text(self)}]"
+
+
+@irdl_attr_definition
+class DistTensorType(LaidOut, TypeAttribute):
     """A tensor's global shape and its layout: `!pd_dist.tensor<8x?xf32, mesh[dp=2, tp=4], [S[0], R]>`."""
 
     name = "pd_dist.tensor"
 
-    @classmethod
-    def read_body(cls, body: str) -> Attribute:
-        return _read_body(body)
+    shape: ArrayAttr[IntAttr]
+    element_type: Attribute
+    mesh: MeshAttr
+    placements: ArrayAttr[PlacementAttr]
+    nesting: ArrayAttr[IntAttr]
 
-    def write_body(self) -> str:
-        tensor, layout = self.data
-        text = type_text(self)
-        if text != _spell_tensor(tensor, spell(layout)):  # a spelling of Paddle's that must come back
-            return text[len(self.name) + 1 : -1]
-        return f"{_shaped(tensor, '?')}, {_readable(layout.mesh, layout.mesh.names)}, [{layout}]"
+    def body(self, mesh: str) -> str:
+        before, after = _around_mesh(self)
+        return before if after is None else f"{before}{mesh}{after}"
 
     def verify(self) -> None:
-        if fault := _misfit(*self.data):
-            raise VerifyException(fault)
+        try:
+            if describe(self) is None:
+                raise VerifyException(f"a distributed tensor cannot hold {self.element_type}")
+        except LayoutError as error:
+            raise VerifyException(error.cause) from None
 
 
-def _misfit(tensor: Tensor, layout: Layout) -> str | None:
-    if len(layout.dims) == tensor.ndim:
-        return None
-    return f"a layout of {len(layout.dims)} dimensions does not fit a tensor that has {tensor.ndim}"
+@kept_on_attribute("distir_placements_text")
+def _placements_text(attr: Attribute) -> str:
+    assert isinstance(attr, LaidOut)
+    return str(attr.layout(MAX_TENSOR_DIMS))
+
+
+@kept_on_attribute("distir_around_mesh")
+def _around_mesh(type: Attribute) -> tuple[str, str | None]:
+    """A distributed type's text before and after its mesh; or all of it, and None, in Paddle's spelling."""
+    (tensor, layout), text = describe(type) or (Tensor(()), None), type_text(type)
+    if text != _spell_tensor(tensor, spell(layout)):  # a spelling of Paddle's that must come back
+        return text[len(type.name) + 1 : -1], None
+    return f"{_shaped(tensor, '?')}, ", f", [{layout}]"
 
 
 @lru_cache(CACHE_SIZE)
-def _readable(mesh: Mesh, names: tuple[str, ...] | None) -> str:
-    labels = [f"{name if name.isidentifier() else json.dumps(name)}=" for name in names or ()]
-    axes = ", ".join(f"{label}{size}" for label, size in zip(labels or [""] * mesh.ndim, mesh.shape))
-    return f"mesh[{axes}]" if mesh.ids == tuple(range(mesh.size)) else f"mesh[{axes}] of {list(mesh.ids)}"
+def _read_body(body: str, is_type: bool) -> _Parsed:
+    from distir.dialects.syntax import lines, tokens  # the grammar builds these types
+
+    match, attr = _LAID_OUT.fullmatch(body), None
+    if is_type and re.match(r"[-?\w]++, mesh_shape:", body):
+        attr = lines.read_type(f"pd_dist.tensor<{body}>")
+    elif match and is_type and match["shaped"]:
+        shape, dtype = tokens.shaped(match["shaped"])
+        attr = tensor_type(shape, dtype, parse_layout(match["placements"], read_mesh(match), len(shape)))
+    elif match and not is_type and not match["shaped"]:
+        attr = layout_attr(parse_layout(match["placements"], read_mesh(match), MAX_TENSOR_DIMS))
+    if not isinstance(attr, LaidOut):
+        sample = "a type like !pd_dist.tensor<8x?xf32, " if is_type else "an attribute like #pd_dist.layout<"
+        raise FormatError(f"expected {sample}mesh[dp=2, tp=4], [S[0], R]>")
+    return _Parsed(attr)
 
 
 @lru_cache(CACHE_SIZE)
-def _read_body(body: str) -> Attribute:
-    from distir.formats.mlir import read_dist_type  # it builds these types
+def _layout_parameters(layout: Layout, names: object) -> dict[str, Attribute]:
+    turns = {axis: turn for axes in layout.dims for turn, axis in enumerate(axes)}
+    return {
+        "mesh": attribute_of(layout.mesh),
+        "placements": unchecked(ArrayAttr, data=tuple(map(attribute_of, layout.placements))),
+        "nesting": unchecked(
+            ArrayAttr, data=tuple(int_attr(turns.get(axis, 0)) for axis in range(layout.mesh.ndim))
+        ),
+    }
 
-    return read_dist_type(body)
 
-
-@lru_cache(CACHE_SIZE)
-def int_attr(number: int) -> IntAttr:
-    return unchecked(IntAttr, data=number)
+def layout_attr(layout: Layout) -> LayoutAttr:
+    """The attribute of a layout."""
+    return unchecked(LayoutAttr, **_layout_parameters(layout, layout.mesh.names))
 
 
 def tensor_type(
@@ -133,51 +250,60 @@ def _tensor_type(shape: Shape, dtype: str, layout: Layout | None, names: object,
     # Paddle multiplies by -1 as by any size, so a dynamic one may be spelled as another negative number.
     written = Tensor(tuple(map(int, shape)), str(dtype))
     tensor = written._replace(shape=tuple([max(n, DYNAMIC) for n in written.shape]))
-    known: dict[str, Any] = {"_distir_described": (tensor, layout)}
+    fields: dict[str, Any] = {"distir_described": (tensor, layout)}
     if spelled or written != tensor:
-        known["_distir_type_text"] = _spell_tensor(written, spelled or (spell(layout) if layout else ""))
+        fields["distir_type_text"] = _spell_tensor(written, spelled or (spell(layout) if layout else ""))
+    extents = tuple([int_attr(DYNAMIC_INDEX if n == DYNAMIC else n) for n in tensor.shape])
+    fields |= {"shape": unchecked(ArrayAttr, data=extents), "element_type": element_type(dtype)}
     if layout is None:
-        extents = tuple([int_attr(DYNAMIC_INDEX if n == DYNAMIC else n) for n in tensor.shape])
-        known |= {"element_type": _ELEMENTS[dtype][1], "encoding": _NO_ENCODING}
-        return unchecked(TensorType, shape=unchecked(ArrayAttr, data=extents), **known)
-    if fault := _misfit(tensor, layout):
-        raise LayoutError(fault)
-    return unchecked(DistTensorType, data=(tensor, layout), **known)
+        return unchecked(TensorType, encoding=_NO_ENCODING, **fields)
+    if len(layout.dims) != tensor.ndim:
+        raise LayoutError(
+            f"a layout of {len(layout.dims)} dimensions does not fit a tensor that has {tensor.ndim}"
+        )
+    return unchecked(DistTensorType, **fields, **_layout_parameters(layout, names))
+
+
+@kept_on_attribute("distir_encoded")
+def encoded(type: Attribute) -> Attribute:
+    """A distributed type as a builtin tensor whose encoding is the layout. Any other type stays as it is."""
+    if not isinstance(type, DistTensorType):
+        return type
+    layout = unchecked(LayoutAttr, mesh=type.mesh, placements=type.placements, nesting=type.nesting)
+    return unchecked(TensorType, shape=type.shape, element_type=type.element_type, encoding=layout)
+
+
+def element_type(dtype: str) -> Attribute:
+    """The builtin type of a scalar of this dtype."""
+    return _ELEMENTS[dtype][1]
+
+
+def dtype_of(type: Attribute) -> str | None:
+    """The dtype of a builtin scalar type; None for any other type."""
+    return None if isinstance(type, builtin.NoneType) else _DTYPES_OF_ELEMENTS.get(type)
 
 
 def vec_type(elements: Iterable[Attribute]) -> VecType:
+    """The type of a list of tensors."""
     return unchecked(VecType, members=unchecked(ArrayAttr, data=tuple(elements)))
 
 
+@kept_on_attribute("distir_described")
 def describe(type: Attribute) -> tuple[Tensor, Layout | None] | None:
     """The shape, dtype and layout of a tensor type; None for any other type."""
-    try:
-        return type._distir_described  # type: ignore[attr-defined, no-any-return]
-    except AttributeError:
-        described = type.__dict__["_distir_described"] = _describe(type)
-        return described
-
-
-def _describe(type: Attribute) -> tuple[Tensor, Layout | None] | None:
-    if isinstance(type, DistTensorType):
-        return type.data  # type: ignore[no-any-return]
-    if not isinstance(type, TensorType) or type.encoding != _NO_ENCODING:
+    if not isinstance(type, TensorType | DistTensorType):
         return None
+    laid_out = type if isinstance(type, DistTensorType) else type.encoding
     dtype = _DTYPES_OF_ELEMENTS.get(type.element_type)
-    shape = tuple(DYNAMIC if n == DYNAMIC_INDEX else n for n in type.get_shape())
-    return None if dtype is None else (Tensor(shape, dtype), None)
+    if dtype is None or not (isinstance(laid_out, LaidOut) or laid_out == _NO_ENCODING):
+        return None
+    shape = tuple(DYNAMIC if n.data == DYNAMIC_INDEX else n.data for n in type.shape)
+    return Tensor(shape, dtype), laid_out.layout(len(shape)) if isinstance(laid_out, LaidOut) else None
 
 
+@kept_on_attribute("distir_type_text")
 def type_text(type: Attribute) -> str:
     """A type as pir spells it."""
-    try:
-        return type._distir_type_text  # type: ignore[attr-defined, no-any-return]
-    except AttributeError:
-        text = type.__dict__["_distir_type_text"] = _spell_type(type)
-        return text
-
-
-def _spell_type(type: Attribute) -> str:
     if described := describe(type):
         tensor, layout = described
         return _spell_tensor(tensor, "" if layout is None else spell(layout))

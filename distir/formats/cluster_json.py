@@ -76,6 +76,7 @@ class _Record:
 
 
 def parse_cluster(text: str, filename: str) -> Cluster:
+    """The cluster that the JSON text describes."""
     root = _Record(read_json(text, filename), "")
     machines = root.records("machines")
     devices = [

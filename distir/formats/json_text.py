@@ -7,6 +7,7 @@ from distir.errors import FormatError, Location
 
 
 def read_json(text: str, filename: str) -> Any:
+    """The value of JSON text. An error names its line and column."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:

@@ -36,16 +36,18 @@ def weights_beside(model_path: str | os.PathLike[str]) -> Path | None:
 
 
 def format_of(name: str) -> str:
+    """The format that a file's name implies: "mlir", "json" or "pir"."""
     return {".mlir": "mlir", ".json": "json"}.get(Path(name).suffix.lower(), "pir")
 
 
 def parser_for(format: str) -> Callable[[str, str], ModuleOp]:
+    """The function that reads a format, from its text and its file's name."""
     if format == "mlir":
         from distir.formats.mlir import parse_mlir
 
         return parse_mlir
     if format == "json":
-        from distir.formats.paddle_json import parse_json
+        from distir.formats.paddle.json_program import parse_json
 
         return parse_json
     from distir.formats.pir import parse
@@ -64,6 +66,7 @@ def read_source(name: str) -> str:
 
 
 def decoded(data: bytes, name: str) -> str:
+    """UTF-8 bytes as text, without a byte-order mark."""
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:

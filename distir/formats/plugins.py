@@ -15,6 +15,8 @@ from distir.support import read_stream
 
 @dataclass(frozen=True)
 class PirFrontend(Frontend):
+    """The front end for pir text."""
+
     name = "pir"
 
     def parse(self, ctx: Context, input: IO[bytes], input_name: str = "input") -> ModuleOp:
@@ -23,11 +25,15 @@ class PirFrontend(Frontend):
 
 @dataclass(frozen=True)
 class JsonFrontend(PirFrontend):
+    """The front end for Paddle's JSON."""
+
     name = "json"
 
 
 @dataclass(frozen=True)
 class PirTarget(Target):
+    """The target that prints pir text."""
+
     name = "pir"
 
     def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:

@@ -37,6 +37,7 @@ def encode(value: object, *, flat: bool = False) -> bytes:
 
 
 def encode_text(value: object, *, flat: bool = False) -> str:
+    """As `encode`, in protobuf's text format."""
     return text_format.MessageToString(_message(value, flat), as_utf8=True)
 
 

@@ -1,7 +1,7 @@
 """Values, nodes and blocks: a module with lists flattened, constants known and no mutation."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from distir.errors import Location
@@ -12,14 +12,16 @@ T = TypeVar("T")
 DATA, PARAMETER, KEYWORD = "pd_op.data", "builtin.parameter", "pir.keyword"
 FETCH, SHADOW_OUTPUT = "pd_op.fetch", "builtin.shadow_output"
 IF, WHILE, PYLAYER = "pd_op.if", "pd_op.while", "pd_op.pylayer"
-CONTROL_FLOW = frozenset({IF, WHILE, PYLAYER})
+SCF_IF, SCF_FOR = "scf.if", "scf.for"
+CONTROL_FLOW = frozenset({IF, WHILE, PYLAYER, SCF_IF, SCF_FOR})
+UPSTREAM_DIALECTS = ("arith.", "linalg.", "math.", "scf.", "tensor.")
 SHARD_TENSOR, RESHARD, STEP = "dist_op.shard_tensor", "dist_op.reshard", "dist_op.step"
 FROM_LOCAL, TO_LOCAL = "dist_op.dtensor_from_local", "dist_op.dtensor_to_local"
 DIST_RESHAPE = "dist_op.dist_reshape"
 REINTERPRETING = frozenset({DIST_RESHAPE, "dist_op.moe_sub_mesh_tensors", "dist_op.moe_global_mesh_tensor"})
-"""Ops that give the ranks' pieces a new global meaning, and so depend on their operands' exact layouts."""
+"""Ops that give the ranks' shards a new global meaning, and so depend on their operands' exact layouts."""
 VIEWING = REINTERPRETING | {TO_LOCAL}
-"""Every op that sees its operands' pieces."""
+"""Every op that sees its operands' shards."""
 INPUT_NAMES = {DATA: "name", PARAMETER: "parameter_name", KEYWORD: "name"}
 OUTPUT_NAMES = {FETCH: "name", SHADOW_OUTPUT: "output_name"}
 """For each op that is an input or an output, the attribute that names it."""
@@ -41,13 +43,16 @@ class Rounded(float):
 class Value:
     """A tensor. `opaque` holds the xDSL type of anything else, such as a tensor array.
 
-    `source` is the value of the previous stage that this one is a version or a shard of.
+    `source` is the value of the previous stage that this one is a version or a shard of, and `name` its
+    name in MLIR text. One that `is_scalar` has a type such as `f32` there, and here no dimensions.
     """
 
     tensor: Tensor
     layout: Layout | None = None
     opaque: Any = None
     source: "Value | None" = None
+    name: str | None = None
+    is_scalar: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -67,6 +72,7 @@ Slot = Value | list[Value] | None
 
 
 def leaves(slots: Iterable[T | list[T] | None]) -> list[T]:
+    """The tensors among some operands or results: each `vec` flattened, and omitted ones left out."""
     found: list[T] = []
     for slot in slots:
         if type(slot) is list:
@@ -114,15 +120,18 @@ class Node:
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """A program, or the body of a node. A loop's body yields its next condition first.
+    """A program, or the body of a node.
 
-    A program's `mesh` is where ops run that nothing else places; `function` is its `func.func`, if any.
+    A program's `mesh` is where ops run that nothing else places, and its `settings` are what earlier passes
+    decided for later ones. `module` and `function` are the xDSL ops that it was read from, if any.
     """
 
     nodes: list[Node] = field(default_factory=list)
     args: list[Value] = field(default_factory=list)
     yields: list[Value] = field(default_factory=list)
     mesh: Mesh | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    module: Any = None
     function: Any = None
 
     def walk(self) -> Iterator[Node]:
@@ -169,3 +178,54 @@ def pruned(nodes: Sequence[Node], wanted: Iterable[Value], removable: Callable[[
             live.update(uses(node))
             kept.append(node)
     return kept[::-1]
+
+
+def is_constant(node: Node) -> bool:
+    """Whether a node makes a small constant, which each mesh that needs it makes for itself."""
+    if len(node.results) != 1 or not isinstance(result := node.results[0], Value):
+        return False
+    return result.tensor.value is not None and all(v.tensor.value is not None for v in leaves(node.operands))
+
+
+def typed_mesh(node: Node) -> Mesh | None:
+    """The mesh that a node's types put it on: that of its results, or of the tensor that it only takes."""
+    takes_only = node.name == TO_LOCAL or (node.name in OUTPUT_NAMES and not node.results)
+    for value in leaves(node.operands if takes_only else node.results):
+        if value.layout:
+            return value.layout.mesh
+    return None
+
+
+def substitute(block: Block, replacements: Mapping[Value, Value]) -> None:
+    """Make every use of the keys of `replacements`, at any depth of a block, a use of their values."""
+    block.yields = [replacements.get(value, value) for value in block.yields]
+    for node in block.nodes:
+        node.operands = renamed(node, replacements).operands
+        for inner in node.blocks:
+            substitute(inner, replacements)
+
+
+def renamed(node: Node, replacements: Mapping[Value, Value]) -> Node:
+    """A node with its operands replaced: a copy, unless none of them is."""
+    if not replacements or replacements.keys().isdisjoint(operands := leaves(node.operands)):
+        return node
+    return replace(
+        node, operands=regroup(node.operands, [replacements.get(value, value) for value in operands])
+    )
+
+
+def operand_mesh(node: Node) -> Mesh | None:
+    """The mesh of a node's first operand that has a layout."""
+    return next((value.layout.mesh for value in leaves(node.operands) if value.layout), None)
+
+
+def lineage(value: Value | None) -> Iterator[Value]:
+    """A value, and those of earlier stages that it is a version or a shard of."""
+    while value is not None:
+        yield value
+        value = value.source
+
+
+def name_of_value(value: Value) -> str | None:
+    """A value's name in MLIR text, or else that of the nearest value that it stems from."""
+    return next((each.name for each in lineage(value) if each.name), None)

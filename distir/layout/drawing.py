@@ -30,6 +30,7 @@ _Picture = list[list[_Cell]]
 
 
 def mesh_text(mesh: Mesh) -> str:
+    """A picture of a mesh's ranks, in characters."""
     return _text(_mesh_picture(mesh))
 
 
@@ -39,6 +40,7 @@ def layout_text(layout: Layout, shape: Shape | None = None) -> str:
 
 
 def mesh_svg(mesh: Mesh) -> str:
+    """A picture of a mesh's ranks, as SVG."""
     return _svg(_mesh_picture(mesh), f"mesh {describe_mesh(mesh)}")
 
 

@@ -13,6 +13,8 @@ IDENTITIES = {"sum": 0, "prod": 1}
 
 @dataclass(frozen=True)
 class Shard:
+    """The placement in which each rank along a mesh axis holds one chunk of the dimension `dim`."""
+
     dim: int
 
     def __post_init__(self) -> None:
@@ -24,12 +26,16 @@ class Shard:
 
 @dataclass(frozen=True)
 class Replicate:
+    """The placement in which all ranks along a mesh axis hold the same data."""
+
     def __str__(self) -> str:
         return "R"
 
 
 @dataclass(frozen=True)
 class Partial:
+    """The placement in which each rank along a mesh axis holds one term of a pending reduction."""
+
     reduction: str = "sum"
 
     def __post_init__(self) -> None:

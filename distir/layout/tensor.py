@@ -38,6 +38,7 @@ def shape_fault(shape: Shape) -> str | None:
 
 
 def shapes_agree(first: Shape, second: Shape) -> bool:
+    """Whether two shapes can be the same, for some values of their dynamic sizes."""
     return len(first) == len(second) and all(m == n or DYNAMIC in (m, n) for m, n in zip(first, second))
 
 

@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple, TypeVar
 
 from distir.graph.nodes import Node, Slot, Value, leaves
-from distir.layout import DYNAMIC, Tensor
+from distir.layout import DYNAMIC, Shape, Tensor
 from distir.layout.tensor import ITEM_SIZES, shapes_agree
-from distir.ops.patterns import factor_of
-from distir.ops.registry import lookup
+from distir.ops.entry import UNMODELLED
+from distir.ops.registry import is_unknown_in_place, lookup
 from distir.ops.rule import Call, Dim, Dims, Entry, NoRule, Operand, Rule
+from distir.ops.rule_helpers import factor_of
 from distir.planning.factors import Factors
 
 T = TypeVar("T")
 
 
 def tensors_of(slots: Sequence[Slot]) -> list[Operand]:
+    """The types of some operands or results, as a rule sees them."""
     return [
         slot.tensor if isinstance(slot, Value) else None if slot is None else [v.tensor for v in slot]
         for slot in slots
@@ -23,13 +26,14 @@ def tensors_of(slots: Sequence[Slot]) -> list[Operand]:
 
 
 def call_of(node: Node) -> Call:
+    """A node as its rule sees it."""
     return Call(node.name, tensors_of(node.operands), node.attrs, tensors_of(node.results), node.location)
 
 
 def rule_of(call: Call) -> Rule | None:
     """The call's rule, or None where the op must run on replicas."""
     entry = lookup(call.name)
-    if entry is None or entry.rule is None:
+    if entry is None or entry.rule is None or (entry.predefined and UNMODELLED in call.attrs):
         return None
     return _asked(entry.rule, call)
 
@@ -94,6 +98,18 @@ def infer(call: Call, rule: Rule) -> list[Operand]:
     return results
 
 
+def implied_shapes(call: Call) -> list[Shape | None]:
+    """The shape that the rule gives each declared result; None where it gives none, or one of another
+    rank."""
+    rule, shapes = rule_of(call), list[Shape | None]()
+    implied = infer(call, rule) if rule else []
+    for at, slot in enumerate(call.results or ()):
+        for declared, tensor in zip_longest(leaves([slot]), leaves(implied[at : at + 1])):
+            if declared is not None:
+                shapes.append(tensor.shape if tensor and tensor.ndim == declared.ndim else None)
+    return shapes
+
+
 def check_results(call: Call, rule: Rule) -> None:
     """Refuse declared result types that the op cannot give."""
     if call.results is None:
@@ -126,6 +142,7 @@ def dynamic_factors(node: Node) -> list[tuple[list[tuple[Value, int]], list[tupl
 
 
 def fold(call: Call) -> tuple[Any, ...] | None:
+    """The elements of a call's result, if they are few and known at compile time."""
     entry = lookup(call.name)
     elements = _asked(entry.fold, call) if entry and entry.fold else None
     if elements is None:
@@ -143,7 +160,7 @@ def overwritten(name: str, attrs: Mapping[str, Any]) -> Mapping[int, int]:
 
 def replacements(node: Node) -> list[tuple[Value, Value]]:
     """Each tensor that an in-place op overwrites, with the result that takes its place."""
-    if node.name.endswith("_") and node.name.startswith("pd_op.") and lookup(node.name) is None:
+    if is_unknown_in_place(node.name):
         raise call_of(node).fault(
             "is not an in-place op of Paddle 3.3.1, so what it overwrites is unknown: "
             "give it to distir.register_op with `overwrites`"
@@ -169,6 +186,7 @@ def is_paddle_collective(node: Node) -> bool:
 
 
 def flops_of(call: Call, rule: Rule | None) -> int:
+    """The work of a call on one device."""
     if rule is not None and rule.flops is not None:
         return rule.flops
     return max((tensor.size for tensor in leaves([*call.operands, *(call.results or ())])), default=0)

@@ -1,142 +1,36 @@
 """The table of ops."""
 
-import inspect
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
 from importlib import import_module
 from itertools import chain
 from typing import Any
 
 from distir.arguments import as_flag, unexpected
 from distir.errors import CompileError
-from distir.ops.in_place import ALIASING, OVERWRITES, Aliasing
+from distir.ops.entry import OpDef
+from distir.ops.paddle.in_place import ALIASING, OVERWRITES
 from distir.ops.rule import Call, Rule
 
-
-@dataclass(frozen=True)
-class OpDef:
-    """All that distir knows about one op."""
-
-    name: str
-    kernel: Callable[..., Any] | None
-    """`kernel(*operands, **attrs)` on NumPy arrays; it is given only the attributes that it names as
-    keyword-only parameters. It returns an array or a tuple of results, and changes no operand."""
-    rule: Callable[[Call], Rule] | None
-    expand: Callable[..., Any] | None = None
-    """`expand(builder, *operands, **attrs)` says the op in simpler ones, on global values."""
-    localize: Callable[[Call, Call], Mapping[str | int, Any]] | None = None
-    """From the global call and a rank's call, the attributes (by name) and the constant operands (by
-    index) that differ on that rank, such as the shape of a reshape."""
-    overwrites: Mapping[int, int] | Callable[[Mapping[str, Any]], Mapping[int, int]] | None = None
-    """For an in-place op, the operand that each result replaces; or that as a function of the attributes."""
-    keeps_types: bool = False
-    """Whether each result has the type of the operand that it replaces, where Paddle may declare another."""
-    aliasing: Aliasing | None = None
-    """How a result shares an operand's memory, where it does not simply take the operand's place."""
-    fold: Callable[[Call], Sequence[Any] | None] | None = None
-    """The elements of the result, where they are few and known at compile time."""
-    extra_attrs: tuple[str, ...] = ()
-    """Attributes that the kernel and the expansion take as `**attrs`, such as one named `lambda`."""
-    echoes: Mapping[int, int] | None = None
-    """Results that only repeat an operand, whose users read that operand instead."""
-    own_kernel_only: bool = False
-    """Whether Paddle's kernel must not stand in: it would read an echoed operand or a by-product."""
-    dtypes: Callable[[Call], Sequence[str]] | None = None
-    """The true result dtypes of an op for which Paddle declares others."""
-    operand_count: int | None = None
-    """How many operands the op takes, where the kernel's signature does not say."""
-    bounded: bool | Collection[int] | Callable[[Call], bool] = False
-    """Whether the first result cannot be infinite: always, if the listed operands cannot, or by the call."""
-    open_ended: bool = False
-    """Whether the kernel takes an integer type's limit, even when cut to six digits, for no bound at all."""
-    random: bool | Callable[[Mapping[str, Any]], bool] = False
-    """Whether the op draws from a generator that distir does not control, so that replicas would differ;
-    or that as a function of the attributes."""
-    gradient: bool = False
-    """Whether the op is handed its forward op's by-products, which its kernel does not read."""
-    always_expanded: bool = False
-    """Whether the op takes lists of tensors that lie each in its own way. A mesh axis splits just one factor
-    of an op, so the search is given the expansion instead."""
-    optimizer_state: Collection[int] = ()
-    """Operands that, as inputs with no annotation, are laid out as the first operand is."""
-
-    def check_use(self, operands: int, attrs: Mapping[str, Any]) -> None:
-        """Refuse a use that the kernel cannot take. A ufunc would write to a spare operand."""
-        least, most, required = self._needs
-        if not least <= operands <= most:
-            counts = (
-                least if least == most else f"at least {least}" if operands < least else f"at most {most}"
-            )
-            raise CompileError(f"{self.name} takes {counts} operand{'s' * (counts != 1)}, not {operands}")
-        for name in required:
-            if name not in attrs:
-                raise CompileError(f"{self.name} lacks the attribute {name!r}")
-
-    @cached_property
-    def _needs(self) -> tuple[int, float, list[str]]:
-        """The fewest and the most operands, and the attributes that have no default."""
-        required = [
-            p.name
-            for p in _parameters(self.kernel)
-            if p.kind is p.KEYWORD_ONLY and p.default is p.empty and p.name not in _SUPPLIED
-        ]
-        if count := self.operand_count or getattr(self.kernel, "nin", None):
-            return count, count, required
-        if not inspect.isfunction(self.kernel):
-            return 0, math.inf, required
-        code = self.kernel.__code__
-        most = math.inf if code.co_flags & inspect.CO_VARARGS else code.co_argcount
-        return code.co_argcount - len(self.kernel.__defaults__ or ()), most, required
-
-    def overwritten(self, attrs: Mapping[str, Any]) -> Mapping[int, int]:
-        """The operand that each result replaces, in a use of the op with these attributes."""
-        return self.overwrites(attrs) if callable(self.overwrites) else self.overwrites or {}
-
-    def is_random(self, attrs: Mapping[str, Any]) -> bool:
-        """Whether two runs of the op with these attributes may differ."""
-        return self.random(attrs) if callable(self.random) else self.random
-
-    @cached_property
-    def kernel_attrs(self) -> frozenset[str]:
-        return _keywords(self.kernel).union(self.extra_attrs)
-
-    @cached_property
-    def expand_attrs(self) -> frozenset[str]:
-        return _keywords(self.expand).union(self.extra_attrs)
-
-
-_SUPPLIED = ("salt", "run_seed", "call_index")
-"""What a kernel may name although no op carries it."""
-
-
-def _parameters(function: Callable[..., Any] | None) -> list[inspect.Parameter]:
-    """A bare ufunc takes no attributes."""
-    return list(inspect.signature(function).parameters.values()) if inspect.isfunction(function) else []
-
-
-def _keywords(function: Callable[..., Any] | None) -> frozenset[str]:
-    return frozenset(p.name for p in _parameters(function) if p.kind is p.KEYWORD_ONLY)
-
-
 _OPS: dict[str, OpDef] = {}
-_FAMILIES: tuple[str, ...] = (
-    "constants", "unary", "elementwise", "reductions", "scans", "linalg",
-    "reshapes", "movement", "diagonals", "sections", "set_value", "tensor_arrays",
-    "softmax", "norms", "channel_norms", "losses", "indexing", "sorting",
-    "convolution", "pooling", "sampling",
-    "optimizers", "multi_tensor", "loss_scaling",
-    "attention", "fused",
-    "shards",
-)  # fmt: skip
+_FAMILIES = {
+    "paddle": """
+        constants unary elementwise reductions scans linalg reshapes permutes diagonals slicing set_value
+        tensor_arrays softmax norms channel_norms losses indexing sorting convolution pooling random
+        optimizers multi_tensor loss_scaling attention fused
+    """,
+    "prim": "basic sizes gather random fused local",
+    "upstream": "scalars linalg tensor",
+}
+"""The modules of each folder under `ops`, whose import enters their ops."""
 
 
 def define(
     name: str, kernel: Callable[..., Any] | None, rule: Callable[[Call], Rule] | None, **parts: Any
 ) -> OpDef:
     """Enter an op; a name without a dialect is Paddle's. `parts` are the other fields of `OpDef`."""
-    name = name if "." in name else f"pd_op.{name}"
+    name = full_name(name)
     if name in _OPS:
         raise CompileError(f"{name} is already registered")
     forward = name.removesuffix("_grad")
@@ -144,6 +38,23 @@ def define(
     _OPS[name] = _with_memory_facts(OpDef(name, kernel, rule, gradient=gradient, **parts))
     _implied.cache_clear()
     return _OPS[name]
+
+
+def amend(names: str, **facts: Any) -> None:
+    """Set fields in the entries of some ops that are already defined, named as `define` takes them."""
+    for name in map(full_name, names.split()):
+        _OPS[name] = replace(_OPS[name], **facts)
+    _implied.cache_clear()
+
+
+def full_name(name: str) -> str:
+    """An op's name with its dialect, which is Paddle's unless it names another."""
+    return name if "." in name else f"pd_op.{name}"
+
+
+def defined(name: str) -> OpDef:
+    """The entry of an op that an earlier family has defined."""
+    return _OPS[full_name(name)]
 
 
 def _with_memory_facts(entry: OpDef) -> OpDef:
@@ -156,16 +67,28 @@ def _with_memory_facts(entry: OpDef) -> OpDef:
 
 @cache
 def all_ops() -> Mapping[str, OpDef]:
-    for family in _FAMILIES:
-        import_module(f"distir.ops.{family}")
+    """Every entry, by its op's full name. The first call loads the built-in ones."""
+    for folder, families in _FAMILIES.items():
+        for family in families.split():
+            import_module(f"distir.ops.{folder}.{family}")
     return _OPS
 
 
 def lookup(name: str) -> OpDef | None:
-    """An op's entry. Every op of Paddle's that overwrites or aliases an operand has one."""
+    """An op's entry, or else that of its whole dialect, which is named as `linalg.*`.
+
+    Every op of Paddle's that overwrites or aliases an operand has one.
+    """
     if entry := all_ops().get(name):
         return entry
-    return _implied(name) if name in OVERWRITES or name in ALIASING else None
+    return (
+        _implied(name) if name in OVERWRITES or name in ALIASING else _OPS.get(f"{name.partition('.')[0]}.*")
+    )
+
+
+def is_unknown_in_place(name: str) -> bool:
+    """Whether an op is named as Paddle's in-place ops are, but has no entry to say what it overwrites."""
+    return name.endswith("_") and name.startswith("pd_op.") and lookup(name) is None
 
 
 @cache
@@ -199,14 +122,14 @@ def register_op(
         raise unexpected(
             "the operand of each result for overwrites, such as {0: 0}", overwrites, CompileError
         )
-    name = name if "." in name else f"pd_op.{name}"
+    name = full_name(name)
     facts: dict[str, Any] = {
         "overwrites": overwrites,
         "bounded": as_flag(bounded, "bounded"),
         "random": as_flag(random, "random"),
     }
     known = all_ops().get(name)
-    if known and known.kernel is None and known.rule is None:  # it only states facts, and so may be completed
+    if known and (known.predefined or (known.kernel is None and known.rule is None)):
         del _OPS[name]
         facts["random"] = facts["random"] or known.random
     define(name, kernel, rule, expand=expand, localize=localize, **facts)

@@ -35,7 +35,7 @@ def _sides(rows: Sequence[Sequence[Layout]]) -> list[Side]:
 
 
 @dataclass(frozen=True, eq=False)
-class Menu:
+class SplitTable:
     """A set of options, apart from the sizes of the tensors."""
 
     splits: list[Split]
@@ -66,14 +66,14 @@ _follow = lru_cache(maxsize=1 << 16)(Factors.follow)
 @lru_cache(maxsize=1 << 12)
 def _menu(
     outline: Factors, mesh: Mesh, names: object, base: Split, axes: tuple[int, ...], most: tuple[int, ...]
-) -> Menu:
+) -> SplitTable:
     # Trying every nesting order of three axes at once doubles each side of every table.
     splits = outline.splits(mesh, base, axes, reorder=len(axes) <= 2)
     splits = [split for split in splits if split == base or _within(mesh, split, most)]
     operands, results = zip(*(_layouts(outline, mesh, names, split) for split in splits))
     parts = [[mesh.parts(role) for role in split[: len(outline.sizes)]] for split in splits]
     reordered = np.array([not _in_mesh_order(split) for split in splits])
-    return Menu(splits, _sides(operands), _sides(results), np.array(parts, np.int64), reordered)
+    return SplitTable(splits, _sides(operands), _sides(results), np.array(parts, np.int64), reordered)
 
 
 class Chooser:
@@ -115,7 +115,7 @@ class Chooser:
     def follow(self, given: tuple[Layout | None, ...]) -> Split:
         return _follow(self._outline, self.mesh, given)
 
-    def menu(self, base: Split, axes: Sequence[int]) -> Menu:
+    def menu(self, base: Split, axes: Sequence[int]) -> SplitTable:
         """The options that differ from `base` only along `axes`."""
         axes = tuple(axis for axis in axes if axis < self.mesh.ndim and self.mesh.shape[axis] > 1)
         if (len(axes) <= 2 or _in_mesh_order(base)) and _within(self.mesh, base, self._most):
@@ -135,7 +135,7 @@ class Chooser:
             flops *= -(-n // self.mesh.parts(axes)) / n if axes else 1
         return flops
 
-    def bytes_held(self, menu: Menu) -> NDArray[np.float64]:
+    def bytes_held(self, menu: SplitTable) -> NDArray[np.float64]:
         total = np.zeros(len(menu.splits))
         for tensor, weight, side in zip(self.tensors, self.held, menu.operands + menu.results):
             if weight:
@@ -152,12 +152,12 @@ class Bound(Chooser):
     def __init__(self, operands: Sequence[Layout], results: Sequence[Layout]) -> None:
         super().__init__(Factors((), (), (), (), ()), [*operands, *results][0].mesh)
         self._layouts = list(operands), list(results)
-        self._menu = Menu(
+        self._menu = SplitTable(
             [()], _sides([operands]), _sides([results]), np.ones((1, 0), np.int64), np.zeros(1, bool)
         )
 
     def layouts(self, split: Split) -> tuple[list[Layout], list[Layout]]:
         return self._layouts
 
-    def menu(self, base: Split, axes: Sequence[int]) -> Menu:
+    def menu(self, base: Split, axes: Sequence[int]) -> SplitTable:
         return self._menu

@@ -15,6 +15,7 @@ NANOSECOND = 1e-9
 
 
 def require_distinct(what: str, items: Iterable[Hashable]) -> None:
+    """Refuse items of which one is there twice. `what` names them in the message."""
     for item, count in Counter(items).items():
         if count > 1:
             raise LayoutError(f"{what} {item!r} appears twice")
@@ -29,6 +30,8 @@ class _Amounts:
 
 @dataclass(frozen=True)
 class DeviceCapability(_Amounts):
+    """How fast a device computes, and how much it holds."""
+
     single_precision_flops: float = 0.0
     double_precision_flops: float = 0.0
     memory_size_in_bytes: float = 0.0
@@ -37,6 +40,8 @@ class DeviceCapability(_Amounts):
 
 @dataclass(frozen=True)
 class Device:
+    """One processor, accelerator or network card of a cluster."""
+
     global_id: int
     local_id: int = 0
     machine_id: int = 0
@@ -58,6 +63,8 @@ class LinkCapability(_Amounts):
 
 @dataclass(frozen=True)
 class Link:
+    """A connection from one device to another."""
+
     source_id: int
     target_id: int
     type: str = ""

@@ -4,21 +4,34 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from distir.errors import CompileError
 from distir.layout import Mesh
 
-Link = tuple[float, float]
-"""A latency in seconds and a bandwidth in bytes a second."""
+
+class Channel(NamedTuple):
+    """The speed of the links that a collective uses: a latency in seconds, and bytes a second."""
+
+    latency: float
+    bandwidth: float
+
+    def seconds(self, collectives: Any, received: Any) -> Any:
+        """The time of so many collectives that bring a rank so many bytes. Both may be arrays."""
+        return collectives * self.latency + received / self.bandwidth
+
+
+def ring_bytes(members: Any, size: Any) -> Any:
+    """The bytes that each member receives, and sends, in a ring all-reduce of `size` bytes."""
+    return -(-2 * (members - 1) * size // members)
 
 
 class Network(Protocol):
     """What the cost model asks of a cluster. It must be hashable."""
 
-    def link(self, mesh: Mesh, axes: tuple[int, ...], /) -> Link: ...
+    def link(self, mesh: Mesh, axes: tuple[int, ...], /) -> Channel: ...
 
-    def between(self, source: Mesh, target: Mesh, /) -> Link: ...
+    def between(self, source: Mesh, target: Mesh, /) -> Channel: ...
 
     def flops(self, mesh: Mesh, /) -> float: ...
 
@@ -47,16 +60,16 @@ class CostModel:
                 least = "zero or more" if may_be_zero else "above zero"
                 raise CompileError(f"{name} must be a finite number, {least}, not {figure!r}")
 
-    def link(self, mesh: Mesh, axes: Sequence[int]) -> Link:
+    def link(self, mesh: Mesh, axes: Sequence[int]) -> Channel:
         """The link of the slowest group along `axes`."""
         if self.topology is None:
-            return self.latency, self.bandwidth
+            return Channel(self.latency, self.bandwidth)
         return self.topology.link(mesh, tuple(axes))
 
-    def between(self, source: Mesh, target: Mesh) -> Link:
+    def between(self, source: Mesh, target: Mesh) -> Channel:
         """The slowest link from one mesh to another."""
         if self.topology is None:
-            return self.latency, self.bandwidth
+            return Channel(self.latency, self.bandwidth)
         return self.topology.between(source, target)
 
     def rate(self, mesh: Mesh) -> float:

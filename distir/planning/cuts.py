@@ -23,18 +23,22 @@ _EVERY_BYTE = np.uint64(0x0101010101010101)
 
 
 def mask_of(axes: Iterable[int]) -> int:
+    """A set of mesh axes as a bit mask."""
     return sum(1 << axis for axis in axes)
 
 
 def axes_of(mask: int) -> tuple[int, ...]:
+    """The mesh axes in a bit mask, in order."""
     return tuple(axis for axis in range(8) if mask >> axis & 1)
 
 
 def encode(axes: Iterable[int]) -> int:
+    """A list of mesh axes as one integer."""
     return sum(1 << 8 * depth + axis for depth, axis in enumerate(axes))
 
 
 def decode(cuts: int) -> tuple[int, ...]:
+    """The inverse of `encode`."""
     return tuple(byte.bit_length() - 1 for byte in cuts.to_bytes(8, "little") if byte)
 
 
@@ -43,14 +47,17 @@ _IN_MESH_ORDER = np.array([encode(axes_of(mask)) for mask in range(256)], np.uin
 
 @lru_cache(maxsize=1 << 16)
 def cuts_of(layout: Layout) -> tuple[int, ...]:
+    """The encoded axes of each dimension of a layout."""
     return tuple(map(encode, layout.essential.dims))
 
 
 def look_up(table: NDArray[T], masks: Bits) -> NDArray[T]:
+    """A table's entry for each of many sets of axes."""
     return table.take(masks.view(np.int64))  # a view spares NumPy a conversion
 
 
 def in_mesh_order(masks: Bits) -> Bits:
+    """Each set of axes as a list, in mesh order."""
     return look_up(_IN_MESH_ORDER, masks)
 
 
@@ -65,6 +72,7 @@ def used(cuts: Bits) -> Bits:
 
 
 def is_prefix(short: Bits, long: Bits) -> Flags:
+    """Whether each list of `short` is the start of that of `long`."""
     prefixes: Flags = short & long == short
     return prefixes
 
@@ -76,6 +84,7 @@ def before(cuts: Bits, stops: Bits) -> Bits:
 
 
 def join(outer: Bits, inner: Bits) -> Bits:
+    """Each list of `outer` followed by that of `inner`."""
     return outer | inner << (np.bitwise_count(outer) << 3).astype(np.uint64)
 
 
@@ -102,4 +111,5 @@ def group_sizes(mesh_shape: Shape) -> Floats:
 
 
 def parts(mesh: Mesh, cuts: Bits) -> Floats:
+    """Into how many chunks each list cuts a dimension."""
     return look_up(group_sizes(mesh.shape), members(cuts))

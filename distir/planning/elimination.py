@@ -20,10 +20,12 @@ WIDE_BUDGET = 1 << 29
 """Once this much has gone into new wide tables, only small ones are made, so that time stays linear."""
 SMALL_WIDE_WORK = 1 << 16
 _IN_CACHE = 1 << 17
-_HOPELESS = 32
+_MOST_NEIGHBOURS = 32
 
 
 class Solution(NamedTuple):
+    """A value for each variable, their total cost, and whether that is known to be the least."""
+
     choices: list[int]
     cost: float
     exact: bool
@@ -159,9 +161,8 @@ class _Graph:
         return list(held.values())
 
     def work(self, variable: int) -> int:
-        if (
-            len(self.neighbours[variable]) > _HOPELESS
-        ):  # counting would make a value with many users quadratic
+        # Counting would make a value with many users quadratic.
+        if len(self.neighbours[variable]) > _MOST_NEIGHBOURS:
             return MAX_CHAIN_WORK << 64
         work = self.sizes[variable]
         for other in self.neighbours[variable]:

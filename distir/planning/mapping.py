@@ -16,11 +16,10 @@ from distir.errors import CompileError
 from distir.layout import Mesh, Tensor
 from distir.planning.cluster import Cluster, Device
 from distir.planning.cost import CostModel
-from distir.planning.exchange import travel_axes
 from distir.planning.links import LinkTable
-from distir.planning.step import GROUP_KINDS, LOCAL_KINDS, Step
+from distir.planning.step import LOCAL_KINDS, Step
 from distir.planning.topology import Topology
-from distir.planning.traffic import step_traffic
+from distir.planning.traffic import Route, step_traffic
 
 LEADING_FLOWS = 4
 """How many of the heaviest flows each get a proposal that favours them."""
@@ -28,54 +27,27 @@ SWAP_LIMIT = 128
 """The most devices among which swaps are tried; each swap costs their cube."""
 
 
-class Route(NamedTuple):
-    """The groups of `mesh` along `axes` or, given a `target`, the way from one mesh to another."""
-
-    mesh: Mesh
-    axes: tuple[int, ...] = ()
-    target: Mesh | None = None
-
-    def groups(self) -> NDArray[np.int64]:
-        if self.target is not None:
-            return np.union1d(self.mesh.grid, self.target.grid)[None]
-        return self.mesh.groups(self.axes)
-
-    def link(self, topology: Topology) -> tuple[float, float]:
-        if self.target is not None:
-            return topology.between(self.mesh, self.target)
-        return topology.link(self.mesh, self.axes)
-
-
-class Load(NamedTuple):
+class Volume(NamedTuple):
     """What a route carries in all, on its busiest rank."""
 
     received_bytes: float
     collectives: int
 
 
-def _route(step: Step) -> Route:
-    kind, source, target = step
-    if source.mesh != target.mesh:
-        return Route(source.mesh, target=target.mesh)
-    return Route(
-        source.mesh, tuple(sorted(step.group_axes)) if kind in GROUP_KINDS else travel_axes(source, target)
-    )
-
-
-def loads_of(journeys: Iterable[Sequence[tuple[Step, Tensor]]]) -> dict[Route, Load]:
+def volumes_of(journeys: Iterable[Sequence[tuple[Step, Tensor]]]) -> dict[Route, Volume]:
     """Each of `journeys` lists the steps that travel together, with their tensors."""
-    loads: dict[Route, Load] = {}
+    volumes: dict[Route, Volume] = {}
     for pairs, times in Counter(map(tuple, journeys)).items():
         if pairs[0][0].kind not in LOCAL_KINDS:
-            route = _route(pairs[0][0])
+            route = Route.of(pairs[0][0])
             received = sum(int(step_traffic(*pair).received.max()) for pair in pairs)
-            before = loads.get(route, Load(0, 0))
-            loads[route] = Load(before.received_bytes + times * received, before.collectives + times)
-    return loads
+            before = volumes.get(route, Volume(0, 0))
+            volumes[route] = Volume(before.received_bytes + times * received, before.collectives + times)
+    return volumes
 
 
 def map_ranks(
-    cluster: Cluster, ranks: Sequence[int], loads: Mapping[Route, Load], flops: float, cost: CostModel
+    cluster: Cluster, ranks: Sequence[int], volumes: Mapping[Route, Volume], flops: float, cost: CostModel
 ) -> Topology:
     """The best mapping found for ranks that each do up to `flops` of work."""
     if len(ranks) > len(cluster.workers):
@@ -87,12 +59,11 @@ def map_ranks(
 
     def seconds(topology: Topology) -> float:
         total = flops / topology.flops(everyone)
-        for route, load in loads.items():
-            latency, bandwidth = route.link(topology)
-            total += load.collectives * latency + load.received_bytes / bandwidth
+        for route, volume in volumes.items():
+            total += route.channel(topology).seconds(volume.collectives, volume.received_bytes)
         return total
 
-    proposals = dict.fromkeys(_proposals(cluster, ranks, _flows(ranks, loads), cost))
+    proposals = dict.fromkeys(_proposals(cluster, ranks, _flows(ranks, volumes), cost))
     return min((Topology(cluster, dict(zip(ranks, ids)), cost) for ids in proposals), key=seconds)
 
 
@@ -102,15 +73,15 @@ class _Flow(NamedTuple):
     """For each rank, in order, the first rank of its group."""
 
 
-def _flows(ranks: Sequence[int], loads: Mapping[Route, Load]) -> list[_Flow]:
+def _flows(ranks: Sequence[int], volumes: Mapping[Route, Volume]) -> list[_Flow]:
     """Heaviest first."""
     flows = []
-    for route, load in loads.items():
+    for route, volume in volumes.items():
         groups = np.searchsorted(ranks, route.groups())
         if groups.shape[1] > 1:
             labels = np.arange(len(ranks))
             labels[groups] = groups.min(axis=1, keepdims=True)
-            flows.append(_Flow(load.received_bytes / (groups.shape[1] - 1), labels))
+            flows.append(_Flow(volume.received_bytes / (groups.shape[1] - 1), labels))
     return sorted(flows, key=lambda flow: -flow.bytes_a_pair)
 
 

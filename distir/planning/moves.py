@@ -16,7 +16,7 @@ _BATCH = 1 << 16
 """Pairs times ranks compared at a time: few enough to stay in the processor's cache."""
 
 
-class Side(NamedTuple):
+class Ends(NamedTuple):
     """One end of many moves: the cuts of each dimension, and the axes that stay pending."""
 
     mesh: Mesh
@@ -40,15 +40,17 @@ class Price(NamedTuple):
 
 
 def collective_price(cost: CostModel, mesh: Mesh, axes: Bits, received: Floats) -> Price:
+    """The price of collectives along these sets of axes that bring a rank so many bytes."""
     latency, bandwidth = links(cost, mesh)
     return Price(bits.look_up(latency, axes), received / bits.look_up(bandwidth, axes))
 
 
 def largest_extents(shape: Shape, mesh: Mesh, cuts: Bits) -> Floats:
+    """The size of each dimension on the rank that holds the most of it."""
     return np.ceil(np.array(shape, np.float64).reshape(-1, 1, 1) / bits.parts(mesh, cuts))
 
 
-def price_moves(tensor: Tensor, source: Side, target: Side, cost: CostModel) -> tuple[Price, Flags]:
+def price_moves(tensor: Tensor, source: Ends, target: Ends, cost: CostModel) -> tuple[Price, Flags]:
     """The price of each move, and whether it needs communication."""
     lacking = _lacking(nominal(tensor.shape), source, target)
     travels = _may_travel(tensor.shape, source, target) if DYNAMIC in tensor.shape else lacking > 0
@@ -83,7 +85,7 @@ def further_cuts(
     return None
 
 
-def _may_travel(shape: Shape, source: Side, target: Side) -> Flags:
+def _may_travel(shape: Shape, source: Ends, target: Ends) -> Flags:
     """Whether data moves for some extent of the dynamic dimensions."""
     roomy = source.mesh.size * target.mesh.size  # leaves no rank empty, which would hide what it lacks
     travels = _lacking(tuple(roomy if n == DYNAMIC else n for n in shape), source, target) > 0
@@ -100,7 +102,7 @@ def _may_travel(shape: Shape, source: Side, target: Side) -> Flags:
     return travels
 
 
-def _lacking_first(shape: Shape, source: Side, target: Side) -> tuple[Floats, Floats, Flags]:
+def _lacking_first(shape: Shape, source: Ends, target: Ends) -> tuple[Floats, Floats, Flags]:
     """On one mesh: the largest new box, the most that a rank lacks, and where that is only a guess."""
     whole = np.array(shape, np.float64).reshape(-1, 1, 1)
     old, new = whole / bits.parts(source.mesh, source.cuts), whole / bits.parts(target.mesh, target.cuts)
@@ -122,7 +124,7 @@ def _lacking_first(shape: Shape, source: Side, target: Side) -> tuple[Floats, Fl
     return needed, lacking, unsure
 
 
-def _lacking(shape: Shape, source: Side, target: Side) -> Floats:
+def _lacking(shape: Shape, source: Ends, target: Ends) -> Floats:
     """The elements that the worst-placed rank lacks."""
     if source.mesh == target.mesh:
         needed, lacking, unsure = _lacking_first(shape, source, target)
@@ -130,18 +132,19 @@ def _lacking(shape: Shape, source: Side, target: Side) -> Floats:
         needed = largest_extents(shape, target.mesh, target.cuts).prod(axis=0)
         lacking = needed + np.zeros(source.kept.shape)
         unsure = np.full(lacking.shape, positions_in(source.mesh, target.mesh)[0] >= 0)
-    for ranks in _samples(source.mesh, target.mesh) if unsure.any() else ():
-        found = _lacking_among(ranks, shape, _select(source, unsure), _select(target, unsure))
-        lacking[unsure] = found
-        unsure &= lacking < needed  # no rank can lack more than the largest box
-        if not unsure.any():
-            break
+    if unsure.any():
+        for ranks in _samples(source.mesh, target.mesh):
+            found = _lacking_among(ranks, shape, _select(source, unsure), _select(target, unsure))
+            lacking[unsure] = found
+            unsure &= lacking < needed  # no rank can lack more than the largest box
+            if not unsure.any():
+                break
     return lacking
 
 
-def _select(side: Side, chosen: Flags) -> Side:
+def _select(side: Ends, chosen: Flags) -> Ends:
     cuts = np.broadcast_to(side.cuts, (len(side.cuts), *chosen.shape))[:, chosen]
-    return Side(side.mesh, cuts, np.broadcast_to(side.kept, chosen.shape)[chosen])
+    return Ends(side.mesh, cuts, np.broadcast_to(side.kept, chosen.shape)[chosen])
 
 
 @lru_cache(maxsize=256)
@@ -169,7 +172,7 @@ def _spans(n: int, mesh: Mesh, cuts: Bits, places: NDArray[np.intp]) -> tuple[Fl
     return start, stop
 
 
-def _lacking_among(ranks: NDArray[np.intp], shape: Shape, source: Side, target: Side) -> Floats:
+def _lacking_among(ranks: NDArray[np.intp], shape: Shape, source: Ends, target: Ends) -> Floats:
     """The most that any of `ranks` lacks, for a flat list of pairs."""
     places = positions_in(source.mesh, target.mesh)[ranks]
 

@@ -54,6 +54,7 @@ def refusal(source: Pending, target: Pending, dtype: str) -> str | None:
 def terms(
     source: Pending, target: Pending, source_mesh: Shape, target_mesh: Shape, dtype: str, may_pad: bool
 ) -> Terms:
+    """What a reshard between meshes of these shapes does with the reductions that are pending."""
     old, new = dict(source), dict(target)
     any_order = commute({*old.values(), *new.values()}, dtype)
     if source_mesh != target_mesh:

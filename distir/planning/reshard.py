@@ -18,6 +18,7 @@ from distir.planning.moves import positions_in
 from distir.planning.pending import refusal
 from distir.planning.routes import Routes, cheapest, is_empty, priced_routes, spreads
 from distir.planning.step import LOCAL_KINDS, Step
+from distir.planning.step_rules import pair_off, same_boxes
 
 __all__ = ["ReshardPlan", "Step", "plan_reshard", "reshard_seconds"]
 
@@ -141,7 +142,7 @@ def _stops(tensor: Tensor, layout: Layout, target: Layout, routes: Routes, row: 
     if routes.travels.item(row):
         yield from _move(tensor.shape, layout, landing)
     else:
-        yield "relabel" if _same_boxes(tensor.shape, layout, landing) else "slice", landing
+        yield "relabel" if same_boxes(tensor.shape, layout, landing) else "slice", landing
     yield "partial", target
 
 
@@ -167,42 +168,15 @@ def _move(shape: Shape, source: Layout, target: Layout) -> Iterator[_Stop]:
             yield "broadcast", target
         else:
             yield (
-                "send" if static and arriving.all() and _pair_off(shape, source, target) else "exchange",
+                "send" if static and arriving.all() and pair_off(shape, source, target) else "exchange",
                 target,
             )
         return
     sliced = _sliced_towards(source, target)
     step = Step("exchange", sliced, target)
-    added, removed = step.added, step.removed
-    transposes = list(added) == list(removed) and not {*added.values()} & {*removed.values()}
-    if not added or (static and transposes):
+    added = step.added
+    if not added or (static and step.moves_cuts):
         yield "slice", sliced
         yield "all_to_all" if added else "all_gather", target
     else:
         yield "exchange", target
-
-
-def _terms(layout: Layout) -> Layout:
-    """A layout whose boxes number the terms of what is pending."""
-    return Layout(layout.mesh, (tuple(axis for axis, _ in layout.pending),))
-
-
-def _pair_off(shape: Shape, source: Layout, target: Layout) -> bool:
-    """Whether ranks at the same position in the two meshes hold the same data."""
-    count = (source.mesh.size,)
-    return np.array_equal(source.boxes(shape), target.boxes(shape)) and np.array_equal(
-        _terms(source).boxes(count), _terms(target).boxes(count)
-    )
-
-
-def _same_boxes(shape: Shape, source: Layout, target: Layout) -> bool:
-    """Whether a move that needs no communication leaves every rank of the target as it is."""
-    places = positions_in(source.mesh, target.mesh)
-    if places.min() < 0 or any(
-        n == DYNAMIC and len(old) != len(new) for n, old, new in zip(shape, source.dims, target.dims)
-    ):
-        return False
-    known = tuple(0 if n == DYNAMIC else n for n in shape)
-    return source.local_shape(known) == target.local_shape(known) and all(
-        np.array_equal(old[places], new) for old, new in zip(source.boxes(known), target.boxes(known))
-    )

@@ -14,12 +14,12 @@ import numpy as np
 from distir.layout import DYNAMIC, Layout, Mesh, Shape, Tensor
 from distir.layout.tensor import ITEM_SIZES, nominal
 from distir.planning import cuts as bits
-from distir.planning.cost import CostModel
+from distir.planning.cost import CostModel, ring_bytes
 from distir.planning.cuts import Bits, Flags, Floats
-from distir.planning.moves import Side, collective_price, largest_extents, links, positions_in, price_moves
+from distir.planning.moves import Ends, collective_price, largest_extents, links, positions_in, price_moves
 from distir.planning.pending import Pending, commute, refusal, terms
 
-_ASTRAY = 1.25
+_DETOUR_PENALTY = 1.25
 """How much a cut may waste on uneven chunks before it is better put where it leads away from the target."""
 _BATCH = 4096
 """Pairs priced at a time: few enough for their arrays to stay in the processor's cache."""
@@ -99,7 +99,7 @@ def _place(shape: Shape, mesh: Mesh, cuts: Bits, inner: Bits, other: Mesh, other
     extents = largest_extents(tuple(max(n, 1) for n in shape), mesh, cuts)
     left = np.ceil(extents / bits.parts(mesh, inner)) / extents
     outer_first = 1 + 1e-9 * np.arange(len(shape)).reshape(-1, 1, 1)
-    score = left * np.where(suits, outer_first, _ASTRAY * outer_first)
+    score = left * np.where(suits, outer_first, _DETOUR_PENALTY * outer_first)
     return bits.join(cuts, inner * (score == score.min(axis=0)))
 
 
@@ -135,8 +135,8 @@ class Routes:
                 pending = pending & ~part
                 self.stages.append(Stage(scatter, part, cuts))
                 spent.append(collective_price(cost, mesh, part, self._received(self.stages[-1])))
-        self.landing = Side(self._target_mesh, self._landing(cuts), target_kept)
-        moving, self.travels = price_moves(tensor, Side(mesh, cuts, source_kept), self.landing, cost)
+        self.landing = Ends(self._target_mesh, self._landing(cuts), target_kept)
+        moving, self.travels = price_moves(tensor, Ends(mesh, cuts, source_kept), self.landing, cost)
         self.latency: Floats = sum((price.latency for price in spent), moving.latency)
         self.transfer: Floats = sum((price.transfer for price in spent), moving.transfer)
 
@@ -166,8 +166,8 @@ class Routes:
         """The bytes that a reduction brings the busiest rank."""
         elements: Floats = largest_extents(self._shape, self._mesh, stage.cuts).prod(axis=0)
         n = bits.look_up(bits.group_sizes(self._mesh.shape), stage.axes)
-        others = (n - 1) * elements * ITEM_SIZES[self._tensor.dtype]
-        return np.where(stage.scatters, others, np.ceil(2 * others / n))
+        size = elements * ITEM_SIZES[self._tensor.dtype]
+        return np.where(stage.scatters, (n - 1) * size, ring_bytes(n, size))
 
     def _landing(self, held: Bits) -> Bits:
         """The target, split further along its new sums: what a rank will pad with zeros need not come."""
@@ -218,10 +218,11 @@ def cheapest(tensor: Tensor, sources: Sequence[Layout], targets: Sequence[Layout
     # A batch of sources with nothing pending skips most of the work.
     order = sorted(range(len(sources)), key=lambda at: len(olds[rows[at]]))
     step = max(1, _BATCH // len(targets))
-    for first in () if is_empty(tensor) else range(0, len(order), step):
-        batch = order[first : first + step]
-        routes, each = priced_routes(tensor, [sources[at] for at in batch], targets, cost)
-        seconds[batch] = np.minimum.reduceat(each, routes.firsts)
+    if not (is_empty(tensor)):
+        for first in range(0, len(order), step):
+            batch = order[first : first + step]
+            routes, each = priced_routes(tensor, [sources[at] for at in batch], targets, cost)
+            seconds[batch] = np.minimum.reduceat(each, routes.firsts)
     if sources[0].mesh != targets[0].mesh:
         old_samples, new_samples = dict(zip(rows, sources)), dict(zip(columns, targets))
         free = [[spreads(tensor, a, b) for b in new_samples.values()] for a in old_samples.values()]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distir.layout import Layout, Tensor
-from distir.planning.choices import Chooser, Menu, Side
+from distir.planning.choices import Chooser, Side, SplitTable
 from distir.planning.cost import CostModel
 from distir.planning.elimination import Costs, Eliminator, Solution, Table
 from distir.planning.factors import Split
@@ -65,7 +65,7 @@ class Search:
         # Whole numbers of ticks add exactly, so ties break alike in every layer and on every machine.
         self.tick = min(1 / cost.flops, 1 / cost.bandwidth, 1e-9) / 16
         self._eliminator = Eliminator()
-        self._own: dict[tuple[Chooser, Menu, float, MemoryPrice], Costs] = {}
+        self._own: dict[tuple[Chooser, SplitTable, float, MemoryPrice], Costs] = {}
         self._edges: dict[tuple[Side, Side, Tensor, float, bool], Costs | None] = {}
         self._seconds: dict[tuple[tuple[Layout, ...], tuple[Layout, ...], Tensor], Costs] = {}
         self.seconds = 0.0
@@ -115,9 +115,10 @@ class Search:
         def settle(variable: int) -> Split:
             chooser = choosers[variable]
             given: list[Layout | None] = [None] * len(chooser.factors.operands)
-            for edge in arriving[variable] if given else ():
-                if (split := splits[edge.producer]) is not None:
-                    given[edge.operand] = choosers[edge.producer].layouts(split)[1][edge.result]
+            if given:
+                for edge in arriving[variable]:
+                    if (split := splits[edge.producer]) is not None:
+                        given[edge.operand] = choosers[edge.producer].layouts(split)[1][edge.result]
             splits[variable] = found = chooser.follow(tuple(given))
             return found
 
@@ -127,7 +128,7 @@ class Search:
         self, splits: list[Split], axes: Sequence[int], memory: MemoryPrice, turn: int = 0
     ) -> tuple[list[Split], Solution]:
         """The best plan among those that differ from `splits` only along `axes`."""
-        offered: dict[tuple[Chooser, Split, float], tuple[Menu, int, Costs]] = {}
+        offered: dict[tuple[Chooser, Split, float], tuple[SplitTable, int, Costs]] = {}
         for key in dict.fromkeys(keys := list(zip(self.problem.choosers, splits, self.problem.repeats))):
             chooser, split, repeats = key
             menu = chooser.menu(split, axes)
@@ -151,7 +152,7 @@ class Search:
     def _ticks(self, seconds: Costs) -> Costs:
         return np.minimum(np.rint(seconds / self.tick), FORBIDDEN).squeeze()
 
-    def _own_costs(self, chooser: Chooser, menu: Menu, repeats: float, memory: MemoryPrice) -> Costs:
+    def _own_costs(self, chooser: Chooser, menu: SplitTable, repeats: float, memory: MemoryPrice) -> Costs:
         key = chooser, menu, repeats, memory
         if key not in self._own:
             seconds = chooser.flops(menu.parts) / self.cost.rate(chooser.mesh)

@@ -1,8 +1,9 @@
 """One primitive change of layout, and what follows from its two ends."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
-from distir.layout import Layout
+from distir.layout import Layout, Tensor
 
 LOCAL_KINDS = ("relabel", "slice", "partial")
 GROUP_KINDS = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
@@ -52,3 +53,17 @@ class Step(NamedTuple):
         if self.kind == "reduce_scatter":
             return tuple(axis for axis in self.added if axis in reduced)
         return tuple(reduced or self.removed)
+
+    @property
+    def moves_cuts(self) -> bool:
+        """Whether the same axes, in the same order, leave some dimensions and cut others."""
+        added, removed = self.added, self.removed
+        return list(added) == list(removed) and not {*added.values()} & {*removed.values()}
+
+
+def fusion_key(step: Step, tensor: Tensor) -> Hashable | None:
+    """Steps with equal keys can travel as one collective."""
+    if step.kind not in GROUP_KINDS:
+        return None
+    reductions = tuple(step.reduced.values())
+    return step.kind, step.source.mesh, step.group_axes, tuple(step.added), reductions, tensor.dtype

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from distir.errors import CompileError
 from distir.layout import Mesh
 from distir.limits import MAX_MESH_AXES
 from distir.planning.cluster import Cluster
-from distir.planning.cost import CostModel
+from distir.planning.cost import Channel, CostModel
 from distir.planning.links import LinkTable
 
 T = TypeVar("T")
@@ -35,16 +36,16 @@ class Topology:
         self._hash = hash(self._key)
         self._answers: dict[Hashable, Any] = {}
 
-    def link(self, mesh: Mesh, axes: Sequence[int]) -> tuple[float, float]:
+    def link(self, mesh: Mesh, axes: Sequence[int]) -> Channel:
         """The worst latency (seconds) and bandwidth (bytes a second) within any group along `axes`."""
 
-        def slowest() -> tuple[float, float]:
+        def slowest() -> Channel:
             groups = self._nodes(mesh.groups(axes))
             return self._slowest(groups, groups)
 
         return self._cached(("link", mesh, frozenset(axes)), slowest)
 
-    def between(self, source: Mesh, target: Mesh) -> tuple[float, float]:
+    def between(self, source: Mesh, target: Mesh) -> Channel:
         """The worst latency and bandwidth from any rank of one mesh to any rank of another."""
         return self._cached(
             ("between", source, target),
@@ -86,8 +87,9 @@ class Topology:
         found: T = self._answers[question]
         return found
 
-    def _slowest(self, senders: NDArray[np.int64], receivers: NDArray[np.int64]) -> tuple[float, float]:
-        return self._links.slowest(senders, receivers) or (self._defaults.latency, self._defaults.bandwidth)
+    def _slowest(self, senders: NDArray[np.int64], receivers: NDArray[np.int64]) -> Channel:
+        slowest = self._links.slowest(senders, receivers)
+        return Channel(*slowest or (self._defaults.latency, self._defaults.bandwidth))
 
     def device_ids(self, ranks: Iterable[int]) -> list[int]:
         """The device of each rank."""
@@ -124,3 +126,38 @@ def _by_machine(rows: NDArray[np.int64]) -> tuple[int, ...]:
             if not np.ptp(rows.reshape(-1, together, apart), axis=1).any():  # ranks dealt out in turn
                 return together, apart
     return (extent,)
+
+
+_UNMAPPED_SLOWDOWN = 1000
+"""How much slower than the slowest of the cluster a rank without a device is taken to be."""
+
+
+class PartialTopology(Topology):
+    """A topology that may lack some of the program's meshes. They are priced so that plans avoid them."""
+
+    @cached_property
+    def _mapped(self) -> Mesh:
+        return Mesh(list(self.devices))
+
+    @cached_property
+    def _worst(self) -> Channel:
+        latency, bandwidth = super().link(self._mapped, [0])
+        return Channel(latency * _UNMAPPED_SLOWDOWN, bandwidth / _UNMAPPED_SLOWDOWN)
+
+    def _has(self, mesh: Mesh) -> bool:
+        return self._cached(("has", mesh), lambda: self.devices.keys() >= set(mesh.ids))
+
+    def link(self, mesh: Mesh, axes: Sequence[int]) -> Channel:
+        return super().link(mesh, axes) if self._has(mesh) else self._worst
+
+    def between(self, source: Mesh, target: Mesh) -> Channel:
+        return super().between(source, target) if self._has(source) and self._has(target) else self._worst
+
+    def flops(self, mesh: Mesh) -> float:
+        return super().flops(mesh) if self._has(mesh) else super().flops(self._mapped) / _UNMAPPED_SLOWDOWN
+
+    def memory(self, mesh: Mesh) -> float | None:
+        return super().memory(mesh if self._has(mesh) else self._mapped)
+
+    def refine(self, mesh: Mesh) -> tuple[Mesh, tuple[tuple[int, ...], ...]] | None:
+        return super().refine(mesh) if self._has(mesh) else None

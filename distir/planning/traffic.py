@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distir.layout import Layout, Tensor
+from distir.layout import Layout, Mesh, Tensor
 from distir.layout.tensor import ITEM_SIZES, nominal
-from distir.planning.cost import CostModel, Link
+from distir.planning.cost import Channel, CostModel, Network, ring_bytes
 from distir.planning.exchange import Exchange, Ints, travel_axes
 from distir.planning.moves import positions_in
 from distir.planning.step import GROUP_KINDS, LOCAL_KINDS, Step
@@ -43,7 +43,7 @@ def _traffic(step: Step, tensor: Tensor) -> Traffic:
         axes, shards = step.group_axes, shard_bytes(target, tensor)
         n = source.mesh.parts(axes)
         if kind == "all_reduce":
-            received = sent = -(-2 * (n - 1) * shards // n)
+            received = sent = ring_bytes(n, shards)
         else:
             grid = shards.reshape(source.mesh.shape)
             received, sent = (n - 1) * shards, (grid.sum(axis=axes, keepdims=True) - grid).ravel()
@@ -68,16 +68,38 @@ def total_traffic(steps: Sequence[Step], tensor: Tensor) -> Traffic:
     return Traffic(ranks, *totals)
 
 
-def step_link(step: Step, cost: CostModel) -> Link:
+class Route(NamedTuple):
+    """Where a step's data travels: in the groups of `mesh` along `axes`, or from `mesh` to `target`."""
+
+    mesh: Mesh
+    axes: tuple[int, ...] = ()
+    target: Mesh | None = None
+
+    @classmethod
+    def of(cls, step: Step) -> "Route":
+        kind, source, target = step
+        if source.mesh != target.mesh:
+            return cls(source.mesh, target=target.mesh)
+        return cls(
+            source.mesh,
+            tuple(sorted(step.group_axes)) if kind in GROUP_KINDS else travel_axes(source, target),
+        )
+
+    def groups(self) -> Ints:
+        """The ranks that meet, a row for each group."""
+        if self.target is not None:
+            return np.union1d(self.mesh.grid, self.target.grid)[None]
+        return self.mesh.groups(self.axes)
+
+    def channel(self, network: CostModel | Network) -> Channel:
+        if self.target is not None:
+            return network.between(self.mesh, self.target)
+        return network.link(self.mesh, self.axes)
+
+
+def step_channel(step: Step, cost: CostModel) -> Channel:
     """The latency and bandwidth at which a step is priced."""
-    kind, source, target = step
-    if kind in LOCAL_KINDS:
-        return cost.latency, cost.bandwidth
-    if source.mesh != target.mesh:
-        return cost.between(source.mesh, target.mesh)
-    return cost.link(
-        source.mesh, sorted(step.group_axes) if kind in GROUP_KINDS else travel_axes(source, target)
-    )
+    return Channel(cost.latency, cost.bandwidth) if step.kind in LOCAL_KINDS else Route.of(step).channel(cost)
 
 
 def least_received(tensor: Tensor, source: Layout, target: Layout) -> int | None:

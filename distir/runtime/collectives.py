@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distir.dtypes import Array, dtype_named
 from distir.errors import RunError
 from distir.graph.nodes import Node, Value, leaves
 from distir.layout import DYNAMIC, Box, Layout, Mesh, Shape
 from distir.planning.exchange import Exchange
-from distir.runtime.elements import Array, dtype_named
-from distir.runtime.kernels import Env, Step, check_shape
+from distir.runtime.kernels import Env, Instruction, check_shape
 from distir.runtime.packing import Packing, Spans, bytes_of, joined, parted
-from distir.runtime.pieces import extents, index_of, whole_shape
+from distir.runtime.shards import extents, index_of, whole_shape
 
 NOTHING = np.empty(0, np.uint8)
 _NO_SPANS = Spans((), (), 0)
@@ -29,7 +29,7 @@ class Request(NamedTuple):
     |----------------|----------------------------|------------------------------------------------|
     | all_reduce     | this member's part         | the reduction                                  |
     | reduce_scatter | its part of all of `sent`  | the reduction of its own span                  |
-    | all_gather     | its piece                  | every member's piece, at `received`            |
+    | all_gather     | its shard                  | every member's shard, at `received`            |
     | all_to_all     | a span of `sent` for each  | a new buffer with what each sent, at `received`|
     | broadcast      | the root's bytes           | the same bytes                                 |
     | send           | likewise, in a group of the sender and the receiver                         |
@@ -49,8 +49,8 @@ class Request(NamedTuple):
     """The bytes of each tensor of an all_reduce."""
 
 
-Talk = Generator[Request, Array, Sequence[Array]]
-Collective = Callable[[list[Array]], Talk]
+Requests = Generator[Request, Array, Sequence[Array]]
+Communication = Callable[[list[Array]], Requests]
 
 
 def group_of(node: Node, rank: int) -> tuple[int, ...]:
@@ -112,25 +112,25 @@ def _chunks(
     return Packing(shapes, dtypes, boxes, gapless), [[extents(box) for box in row] for row in boxes]
 
 
-def _all_reduce(node: Node, group: tuple[int, ...], rank: int) -> Collective:
+def _all_reduce(node: Node, group: tuple[int, ...], rank: int) -> Communication:
     reduction, dtypes = node.attrs["reduce"], _dtypes(leaves(node.operands))
 
-    def talk(arrays: list[Array]) -> Talk:
+    def communicate(arrays: list[Array]) -> Requests:
         data, sizes = joined(arrays), [array.nbytes for array in arrays]
         total = yield Request(
             "all_reduce", group, data, node, reduction=reduction, dtype=dtypes[0], sizes=sizes
         )
         return parted(total, [array.shape for array in arrays], dtypes)
 
-    return talk
+    return communicate
 
 
-def _reduce_scatter(node: Node, group: tuple[int, ...], rank: int) -> Collective:
+def _reduce_scatter(node: Node, group: tuple[int, ...], rank: int) -> Communication:
     reduction, dtypes, cuts = node.attrs["reduce"], _dtypes(leaves(node.operands)), _cuts(node, "dims")
     picked = tuple(slice(None) if pick < 0 else pick for pick in node.attrs["picks"])
     members, me = tuple(cuts[0].mesh.grid[picked].ravel().tolist()), group.index(rank)
 
-    def talk(arrays: list[Array]) -> Talk:
+    def communicate(arrays: list[Array]) -> Requests:
         packing, chunks = _chunks(cuts, members, tuple([array.shape for array in arrays]), dtypes, True)
         data = packing.pack(arrays)
         total = yield Request(
@@ -138,7 +138,7 @@ def _reduce_scatter(node: Node, group: tuple[int, ...], rank: int) -> Collective
         )
         return parted(total, chunks[me], dtypes)
 
-    return talk
+    return communicate
 
 
 def _wholes(cuts: Sequence[Layout], known: Sequence[Shape], arrays: list[Array]) -> Generator[Any, Any, Any]:
@@ -155,16 +155,16 @@ def _wholes(cuts: Sequence[Layout], known: Sequence[Shape], arrays: list[Array])
 def _check_chunks(arrays: Sequence[Array], shapes: Sequence[Shape], node: Node) -> None:
     for array, shape in zip(arrays, shapes):
         if array.shape != shape:
-            raise RunError(f"{node.name} has a piece of shape {list(array.shape)}, not {list(shape)}")
+            raise RunError(f"{node.name} has a shard of shape {list(array.shape)}, not {list(shape)}")
 
 
-def _all_gather(node: Node, group: tuple[int, ...], rank: int) -> Collective:
+def _all_gather(node: Node, group: tuple[int, ...], rank: int) -> Communication:
     dtypes, cuts, me = _dtypes(leaves(node.operands)), _cuts(node, "dims", group), group.index(rank)
     known = tuple(value.shape for value in leaves(node.results))
     static = not any(DYNAMIC in shape for shape in known)
     fixed = _chunks(cuts, group, known, dtypes, False) if static else None
 
-    def talk(arrays: list[Array]) -> Talk:
+    def communicate(arrays: list[Array]) -> Requests:
         packing, chunks = fixed or _chunks(
             cuts, group, (yield from _wholes(cuts, known, arrays)), dtypes, False
         )
@@ -173,7 +173,7 @@ def _all_gather(node: Node, group: tuple[int, ...], rank: int) -> Collective:
             (yield Request("all_gather", group, joined(arrays), node, received=packing.spans))
         )
 
-    return talk
+    return communicate
 
 
 def _within(box: Box | None, frame: Box) -> Box | None:
@@ -212,7 +212,7 @@ class _Swap:
         self._out = Packing(self._held, dtypes, leaving)
         self._in = Packing([extents(box) for box in wanted], dtypes, arriving)
 
-    def talk(self, node: Node, group: tuple[int, ...], arrays: list[Array]) -> Talk:
+    def communicate(self, node: Node, group: tuple[int, ...], arrays: list[Array]) -> Requests:
         _check_chunks(arrays, self._held, node)
         reply = yield Request(
             "all_to_all", group, self._out.pack(arrays), node, self._out.spans, self._in.spans
@@ -235,7 +235,7 @@ def _recut(
     return _Swap(me, dtypes, held[me], wanted, wanted[me], held)
 
 
-def _all_to_all(node: Node, group: tuple[int, ...], rank: int) -> Collective:
+def _all_to_all(node: Node, group: tuple[int, ...], rank: int) -> Communication:
     operands, me = leaves(node.operands), group.index(rank)
     olds, news, dtypes = _cuts(node, "gather_dims", group), _cuts(node, "dims", group), _dtypes(operands)
     # An extent is whole before or after the op, unless both cut it.
@@ -248,11 +248,11 @@ def _all_to_all(node: Node, group: tuple[int, ...], rank: int) -> Collective:
     )
     fixed = None if any(DYNAMIC in shape for shape in known) else _recut(olds, news, known, dtypes, me)
 
-    def talk(arrays: list[Array]) -> Talk:
+    def communicate(arrays: list[Array]) -> Requests:
         swap = fixed or _recut(olds, news, (yield from _wholes(olds, known, arrays)), dtypes, me)
-        return (yield from swap.talk(node, group, arrays))
+        return (yield from swap.communicate(node, group, arrays))
 
-    return talk
+    return communicate
 
 
 @lru_cache(_CACHED)
@@ -271,7 +271,7 @@ def _exchanged(exchange: Exchange, group: tuple[int, ...], shape: Shape, dtype: 
     return _Swap(group.index(rank), [dtype_named(dtype)], held, leaving, wanted, arriving)
 
 
-def _exchange(node: Node, group: tuple[int, ...], rank: int) -> Collective:
+def _exchange(node: Node, group: tuple[int, ...], rank: int) -> Communication:
     exchange, known, dtype = (
         _read_exchange(tuple(node.attrs.items())),
         node.attrs["shape"],
@@ -279,16 +279,16 @@ def _exchange(node: Node, group: tuple[int, ...], rank: int) -> Collective:
     )
     fixed = None if DYNAMIC in known else _exchanged(exchange, group, known, dtype, rank)
 
-    def talk(arrays: list[Array]) -> Talk:
+    def communicate(arrays: list[Array]) -> Requests:
         if (swap := fixed) is None:
             (shapes,) = yield from share_shapes(group, [arrays[0].shape if arrays else known])
             swap = _exchanged(exchange, group, whole_shape(exchange.source, shapes), dtype, rank)
-        return (yield from swap.talk(node, group, arrays))
+        return (yield from swap.communicate(node, group, arrays))
 
-    return talk
+    return communicate
 
 
-def _copy(node: Node, group: tuple[int, ...], rank: int) -> Collective:
+def _copy(node: Node, group: tuple[int, ...], rank: int) -> Communication:
     """A broadcast, a send or a receive."""
     kind, root = (
         ("broadcast", group.index(node.attrs["root"])) if node.name == "comm.broadcast" else ("send", 0)
@@ -299,12 +299,12 @@ def _copy(node: Node, group: tuple[int, ...], rank: int) -> Collective:
     dtype = dtype_named(value.dtype)
     spans = Spans.consecutive([value.tensor.nbytes * (member == root) for member in range(len(group))])
 
-    def talk(arrays: list[Array]) -> Talk:
+    def communicate(arrays: list[Array]) -> Requests:
         data = bytes_of(arrays[0]) if rank == group[root] else NOTHING
         reply = yield Request(kind, group, data, node, received=spans, dtype=dtype, root=root)
         return parted(reply, [value.shape], [dtype])
 
-    return talk
+    return communicate
 
 
 _COLLECTIVES = {
@@ -319,19 +319,20 @@ _COLLECTIVES = {
 }
 
 
-def collective_step(node: Node, kept: Collection[Value], rank: int) -> Step:
+def comm_instruction(node: Node, kept: Collection[Value], rank: int) -> Instruction:
+    """The instruction that runs a comm op on one rank, and stores the results in `kept`."""
     if node.name not in _COLLECTIVES:
         raise RunError(f"{node.name} is not a collective that distir knows", node.location)
     try:
-        talk = _COLLECTIVES[node.name](node, group_of(node, rank), rank)
+        communicate = _COLLECTIVES[node.name](node, group_of(node, rank), rank)
     except (LookupError, TypeError, ValueError) as error:
         raise RunError(f"the attributes of {node.name} do not fit it: {error!r}", node.location) from error
     operands, results = leaves(node.operands), leaves(node.results)
 
-    def step(env: Env) -> Generator[Request, Array, None]:
-        for value, array in zip(results, (yield from talk([env[value] for value in operands]))):
+    def instruction(env: Env) -> Generator[Request, Array, None]:
+        for value, array in zip(results, (yield from communicate([env[value] for value in operands]))):
             check_shape(array, value.tensor, node)
             if value in kept:
                 env[value] = array
 
-    return step
+    return instruction

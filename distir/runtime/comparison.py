@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from distir.dtypes import Array, name_of, widened
 from distir.errors import RunError
-from distir.runtime.elements import Array, name_of, widened
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from distir.dtypes import NARROW, Array, dtype_named, name_of
 from distir.errors import RunError
 from distir.formats.arrays import Stored
 from distir.layout import Box, Tensor
 from distir.layout.tensor import ITEM_SIZES
-from distir.runtime.elements import NARROW, Array, dtype_named, name_of
 from distir.runtime.manifest import Port
-from distir.runtime.pieces import fits, index_of, part_of
+from distir.runtime.shards import fits, index_of, part_of
 
 Source = Array | Stored
 
@@ -22,6 +22,7 @@ _PADDLE_BITS = {"bfloat16": "uint16", "float8_e4m3fn": "int8", "float8_e5m2": "i
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:
+    """Some names for a message, with only the number of those past `most`."""
     names = list(names)
     return ", ".join(map(repr, names[:most])) + (
         f" and {len(names) - most} more" if len(names) > most else ""
@@ -92,7 +93,7 @@ def _converted(name: str, array: Array, declared: str) -> Array:
 
 
 def cut(name: str, source: Source, port: Port, ranks: Sequence[int]) -> dict[int, Array]:
-    """The pieces of `ranks`. Replicas share one array."""
+    """The shards of `ranks`. Replicas share one array."""
     layout, read = port.layout, dict[Box, Array]()
     if isinstance(source, Stored) and len(ranks) > 1:
         source = source[...]

@@ -1,6 +1,6 @@
 """The one interpreter, for a global module and for a rank's program.
 
-A block is prepared once, as a flat list of steps. Running it is a generator, which yields a `Request`
+A block is prepared once, as a flat list of instructions. Running it is a generator, which yields a `Request`
 wherever it needs other ranks and is sent the reply: the simulator and MPI differ only in how they answer.
 """
 
@@ -11,12 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distir.dtypes import Array
 from distir.errors import DistirError, RunError
+from distir.graph.liveness import Footprint, LastUses, footprints, freed_by, last_uses
 from distir.graph.nodes import (
     IF,
     INPUT_NAMES,
     OUTPUT_NAMES,
     PYLAYER,
+    SCF_FOR,
+    SCF_IF,
     TO_LOCAL,
     WHILE,
     Block,
@@ -27,16 +31,17 @@ from distir.graph.nodes import (
     uses,
 )
 from distir.ops.analysis import ignores_by_products, is_paddle_collective
-from distir.runtime import views
-from distir.runtime.collectives import Request, collective_step
-from distir.runtime.elements import Array
-from distir.runtime.kernels import CALLS, SEED, Env, Step, check_shape, kernel_step
+from distir.runtime import dist_ops
+from distir.runtime.collectives import Request, comm_instruction
+from distir.runtime.kernels import CALLS, SEED, Env, Instruction, check_shape, kernel_instruction
 
 Watch = Callable[[int, Value, Any], None]
 """Is shown the rank, and each value as it is computed."""
 
 
 class Results(NamedTuple):
+    """One rank's shards of the outputs, and of the inputs that it overwrote."""
+
     outputs: dict[str, Array]
     state: dict[str, Array]
 
@@ -49,17 +54,18 @@ def quietly() -> Iterator[None]:
 
 
 class _Body(NamedTuple):
-    steps: list[tuple[Node, Step, list[Value]]]
-    """Each step with its node, and the values that nothing needs after it."""
+    instructions: list[tuple[Node, Instruction, list[Value]]]
+    """Each instruction with its node, and the values that nothing needs after it."""
     args: Sequence[Value]
     yields: Sequence[Value]
     leftovers: list[Value]
+    last: LastUses
 
     def run(self, env: Env, args: Sequence[Any] = ()) -> Generator[Request, Array, list[Any]]:
         env.update(zip(self.args, args))
-        for node, step, dead in self.steps:
+        for node, instruction, dead in self.instructions:
             try:
-                if (requests := step(env)) is not None:
+                if (requests := instruction(env)) is not None:
                     yield from requests
             except DistirError as error:
                 raise RunError(error.cause, error.location or node.location) from error
@@ -89,8 +95,6 @@ class Routine:
         self._inputs = [node for node in block.nodes if node.name in INPUT_NAMES]
         self._outputs = [node for node in block.nodes if node.name in OUTPUT_NAMES]
         self.input_names: list[str] = [node.attrs[INPUT_NAMES[node.name]] for node in self._inputs]
-        self.kept: set[Value] = set()
-        """The results that something uses."""
         self._constants: Env = {}
         self._read: set[Value] = set()
         """What ops other than gradients use. A gradient may be given a by-product, which it ignores."""
@@ -100,12 +104,17 @@ class Routine:
         with quietly():
             self._body = self._prepare(Block(nodes, inputs, outputs), local=False)
 
-    def schedule(self) -> Iterator[tuple[Node, list[Value]]]:
-        """The nodes that run, each with the values that are freed after it."""
-        return ((node, dead) for node, _, dead in self._body.steps)
+    def footprints(self, size_of: Callable[[Value], int]) -> Iterator[Footprint]:
+        """The bytes that are live at each node that runs. Unused results are never stored."""
+        last = self._body.last
+        return footprints(
+            (node for node, _, _ in self._body.instructions),
+            last,
+            lambda node: [size_of(value) if value in last else 0 for value in leaves(node.results)],
+        )
 
     def start(self, feeds: Mapping[str, Array], seed: int = 0) -> Generator[Request, Array, Results]:
-        """Run on this rank's pieces of the inputs."""
+        """Run on this rank's shards of the inputs."""
         env = {**self._constants, SEED: seed, CALLS: {}}
         for name, node, value in zip(self.input_names, self._inputs, self._body.args):
             check_shape(feeds[name], value.tensor, node)
@@ -114,86 +123,87 @@ class Routine:
         for node, array in zip(self._outputs, (yield from self._body.run(env))):
             name = node.attrs[OUTPUT_NAMES[node.name]]
             into = results.state if node.attrs.get("state") else results.outputs
-            into[name] = views.agreed(array, f"the output {name!r}", node)
+            into[name] = dist_ops.agreed(array, f"the output {name!r}", node)
         return results
 
     def _prepare(self, block: Block, local: bool) -> _Body:
-        """`local` says that the block runs on one rank's view inside a global module."""
-        own = {*block.args, *(value for node in block.nodes for value in leaves(node.results))}
-        live, steps = set(block.yields), []
-        self._read.update(live)
-        for node in reversed(block.nodes):
-            results = leaves(node.results)
-            kept = live.intersection(results)
+        """A block as instructions. `local` says that it runs on one rank's view inside a global module."""
+        last, instructions = last_uses(block), []
+        self._read.update(block.yields)
+        for node in reversed(block.nodes):  # so that `_read` has a result's readers before its node is met
+            kept = last.keys() & leaves(node.results)
             if node.name in OUTPUT_NAMES and not kept:
                 continue
             if kept and _is_literal(node) and not self._watch:
                 self._fold(node, kept)
                 continue
-            dead = [value for value in dict.fromkeys(uses(node)) if value in own and value not in live]
-            live.update(dead)
             if not ignores_by_products(node):
                 self._read.update(uses(node))
-            self.kept |= kept
-            step = self._step(node, kept, local)
-            steps.append((node, self._watched(step, kept) if self._watch else step, dead))
+            instruction = self._instruction(node, kept, local)
+            instructions.append((node, self._watched(instruction, kept) if self._watch else instruction))
         constants = self._constants
-        flat = [(node, step, [v for v in dead if v not in constants]) for node, step, dead in reversed(steps)]
-        leftovers = {*own.intersection(block.yields), *(arg for arg in block.args if arg not in live)}
-        return _Body(flat, block.args, block.yields, [value for value in leftovers if value not in constants])
+        flat = [
+            (node, instruction, [value for value in freed_by(node, last) if value not in constants])
+            for node, instruction in reversed(instructions)
+        ]
+        own = {*block.args, *(value for node, _ in instructions for value in leaves(node.results))}
+        leftovers = {*own.intersection(block.yields), *(arg for arg in block.args if arg not in last)}
+        return _Body(flat, block.args, block.yields, list(leftovers), last)
 
     def _fold(self, node: Node, kept: set[Value]) -> None:
         """Small constants are made once, and are read-only since every run shares them."""
         made: Env = {}
-        next(_Body([(node, kernel_step(node, kept), [])], (), (), []).run(made), None)
+        next(_Body([(node, kernel_instruction(node, kept), [])], (), (), [], {}).run(made), None)
         for value, array in made.items():
             array.flags.writeable = False
             self._constants[value] = array
 
-    def _watched(self, step: Step, kept: set[Value]) -> Step:
+    def _watched(self, instruction: Instruction, kept: set[Value]) -> Instruction:
         def watched(env: Env) -> Generator[Request, Array, None]:
-            yield from step(env) or ()
+            yield from instruction(env) or ()
             assert self._watch
             for value in kept:
                 self._watch(self.rank, value, env[value])
 
         return watched
 
-    def _step(self, node: Node, kept: set[Value], local: bool) -> Step:
+    def _instruction(self, node: Node, kept: set[Value], local: bool) -> Instruction:
         if node.name.startswith("comm."):
-            return collective_step(node, kept, self.rank)
+            return comm_instruction(node, kept, self.rank)
         if is_paddle_collective(node):
             raise RunError(
                 f"{node.name} does not say which ranks take part: give the program from before Paddle "
                 "split it into ranks",
                 node.location,
             )
-        if node.name in views.GLOBAL_MEANINGS or node.name in OUTPUT_NAMES:
-            return views.view_step(node, kept)
+        if node.name in dist_ops.GLOBAL_MEANINGS or node.name in OUTPUT_NAMES:
+            return dist_ops.dist_instruction(node, kept)
         if node.name in _CONTROL:
-            step = self._control(node, kept, local)
+            instruction = self._control(node, kept, local)
         else:
-            step = kernel_step(node, kept, not local, optional=kept - self._read)
-        if local or not self._has_views or views.holds_dist_ops(node):
-            return step
-        return views.once_per_rank(node, kept, step, self._step(node, kept, local=True), self._constants)
+            instruction = kernel_instruction(node, kept, not local, optional=kept - self._read)
+        if local or not self._has_views or dist_ops.holds_dist_ops(node):
+            return instruction
+        return dist_ops.once_per_rank(
+            node, kept, instruction, self._instruction(node, kept, local=True), self._constants
+        )
 
-    def _control(self, node: Node, kept: set[Value], local: bool) -> Step:
+    def _control(self, node: Node, kept: set[Value], local: bool) -> Instruction:
         bodies = [self._prepare(block, local) for block in node.blocks]
         run, operands, results = _CONTROL[node.name], leaves(node.operands), leaves(node.results)
 
-        def step(env: Env) -> Generator[Request, Array, None]:
+        def instruction(env: Env) -> Generator[Request, Array, None]:
             arrays = yield from run(env, node, bodies, [env[value] for value in operands])
             env.update((value, array) for value, array in zip(results, arrays) if value in kept)
 
-        return step
+        return instruction
 
 
 _Flow = Generator[Request, Array, list[Any]]
 
 
 def _holds(condition: Any, node: Node) -> bool:
-    return bool(views.agreed(condition, f"the condition of {node.name}", node).item())
+    return bool(dist_ops.agreed(condition, f"the condition of {node.name}", node).item())
 
 
 def _branch(env: Env, node: Node, bodies: list[_Body], operands: list[Any]) -> _Flow:
@@ -206,6 +216,16 @@ def _loop(env: Env, node: Node, bodies: list[_Body], operands: list[Any]) -> _Fl
     return operands[1:]
 
 
+def _counted_loop(env: Env, node: Node, bodies: list[_Body], operands: list[Any]) -> _Flow:
+    bounds = [dist_ops.agreed(bound, f"a bound of {node.name}", node) for bound in operands[:3]]
+    (start, stop, stride), carried = map(int, bounds), operands[3:]
+    if stride <= 0:
+        raise RunError(f"the instruction of {node.name} must be positive, not {stride}")
+    for counter in range(start, stop, stride):
+        carried = yield from bodies[0].run(env, [np.array(counter, bounds[0].dtype), *carried])
+    return carried
+
+
 def _inline(env: Env, node: Node, bodies: list[_Body], operands: list[Any]) -> _Flow:
     return bodies[0].run(env, operands)
 
@@ -214,4 +234,6 @@ _CONTROL: Mapping[str, Callable[[Env, Node, list[_Body], list[Any]], _Flow]] = {
     IF: _branch,
     WHILE: _loop,
     PYLAYER: _inline,
+    SCF_IF: _branch,
+    SCF_FOR: _counted_loop,
 }

@@ -1,4 +1,4 @@
-"""Turns a compute node into a step: its kernel, with its operands fetched and its results checked."""
+"""Turns a compute node into a instruction: its kernel, with its operands fetched and its results checked."""
 
 from collections.abc import Callable, Container, Generator, Sequence
 from functools import partial
@@ -7,24 +7,24 @@ from typing import Any
 
 import numpy as np
 
+from distir.dtypes import NARROW, Array, dtype_named
 from distir.errors import RunError
 from distir.graph.nodes import Node, Slot, Value, leaves
 from distir.layout import Tensor
 from distir.ops.registry import lookup
-from distir.runtime.elements import NARROW, Array, dtype_named
-from distir.runtime.pieces import fits
+from distir.runtime.shards import fits
 
 Env = dict[Any, Any]
 """The array of each live `Value`, and the entries below."""
 SEED, CALLS = "seed", "calls"
 
-Step = Callable[[Env], Generator[Any, Any, None] | None]
-"""Runs one node. A step that may have to wait for other ranks returns a generator of requests."""
+Instruction = Callable[[Env], Generator[Any, Any, None] | None]
+"""Runs one node. A instruction that may have to wait for other ranks returns a generator of requests."""
 
 
-def kernel_step(
+def kernel_instruction(
     node: Node, used: Container[Value], check_shapes: bool = True, optional: Container[Value] = ()
-) -> Step:
+) -> Instruction:
     """Only the results in `used` are kept. Those in `optional` may be by-products, and are then blank."""
     fused = callable(node.attrs.get("kernel"))
     call = _caller(node.attrs["kernel"], node.operands, False) if fused else _registered(node)
@@ -33,14 +33,14 @@ def kernel_step(
         return lambda env: _store(env, node, call(env), used, check_shapes, optional)
     dtype, shape = dtype_named(only.dtype), only.shape
 
-    def step(env: Env) -> None:
+    def instruction(env: Env) -> None:
         result = call(env)
         if type(result) is np.ndarray and result.dtype is dtype and result.shape == shape:
             env[only] = result
         else:
             _store(env, node, result, used, check_shapes)
 
-    return step
+    return instruction
 
 
 def _registered(node: Node) -> Callable[[Env], Any]:
@@ -105,6 +105,7 @@ def _store(
 
 
 def check_shape(array: Array, declared: Tensor, node: Node) -> None:
+    """Refuse a result whose shape is not the declared one."""
     if array.shape != declared.shape and not fits(array.shape, declared.shape):
         raise RunError(
             f"{node.name} gives shape {list(array.shape)}, but its result is declared as {declared}",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from distir.errors import RunError
-from distir.graph.nodes import Value, leaves, port
+from distir.graph.nodes import leaves, port
 from distir.layout import DYNAMIC, Tensor
 from distir.layout.tensor import ITEM_SIZES
 from distir.runtime.interpreter import Routine
@@ -24,7 +24,7 @@ class Need(NamedTuple):
     waiting: int
     """The most that it holds while other ranks run: in a collective, or at its end."""
     inputs: int
-    """Its pieces of the inputs, which the other two leave out."""
+    """Its shards of the inputs, which the other two leave out."""
 
 
 def size_of(tensor: Tensor, extent: int) -> int:
@@ -34,18 +34,14 @@ def size_of(tensor: Tensor, extent: int) -> int:
 
 
 def need_of(routine: Routine, extent: int) -> Need:
-    sizes: dict[Value, int] = {}
-    live = peak = waiting = 0
-    for node, dead in routine.schedule():
+    """What one rank's run needs, with dynamic dimensions of the size `extent`."""
+    peak = waiting = live = 0
+    for node, during, after in routine.footprints(lambda value: size_of(value.tensor, extent)):
         if node.name.startswith("comm."):
             waiting = max(waiting, live)
-        for value in leaves(node.results):
-            if value in routine.kept:
-                sizes[value] = size_of(value.tensor, extent)
-                live += sizes[value]
         inner = (value for block in node.blocks for each in block.walk() for value in leaves(each.results))
-        peak = max(peak, live + max((size_of(value.tensor, extent) for value in inner), default=0))
-        live -= sum(sizes.pop(value, 0) for value in dead)
+        peak = max(peak, during + max((size_of(value.tensor, extent) for value in inner), default=0))
+        live = after
     inputs = sum(size_of(port(node).tensor, extent) for node in routine.block.inputs().values())
     return Need(peak, max(waiting, live), inputs)
 

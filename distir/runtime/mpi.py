@@ -19,23 +19,23 @@ import numpy as np
 from mpi4py import MPI
 from threadpoolctl import ThreadpoolController
 
+from distir.dtypes import Array, combined, dtype_named
 from distir.errors import DistirError, Location, RunError
 from distir.layout import DYNAMIC, chunk
 from distir.runtime.collectives import NOTHING, Request, share_shapes
-from distir.runtime.elements import Array, combined, dtype_named
 from distir.runtime.manifest import Port
 from distir.runtime.memory import Need, require_memory
 from distir.runtime.packing import Spans, bytes_of, parted
-from distir.runtime.pieces import assemble, first_replicas
 from distir.runtime.rendezvous import on_rank
-from distir.runtime.verify import PAIRWISE, Meeting, verify_meetings
+from distir.runtime.shards import assemble, first_replicas
+from distir.runtime.verify import PAIRWISE, CommSite, verify_comm_sites
 
 R = TypeVar("R")
 
 _DATA, _FAILED = 0, 1
 """The tags of messages between two ranks."""
 _RING_BLOCK = 1 << 15
-"""MPICH's Allgatherv passes long pieces round in blocks of this size. Sending each whole is faster."""
+"""MPICH's Allgatherv passes long shards round in blocks of this size. Sending each whole is faster."""
 _GATHERED_BYTES = 1 << 16
 """Up to this many bytes of terms, an all-reduce is one all-gather, since latency outweighs the traffic."""
 _GRACE_SECONDS = 0.25
@@ -189,14 +189,16 @@ class Job:
         self._processes = {rank: process for process, rank in enumerate(ranks)}
         return [self._rank]
 
-    def connect(self, meetings: Mapping[int, Sequence[Meeting]]) -> None:
-        own = meetings[self._rank]
+    def connect(self, comm_sites: Mapping[int, Sequence[CommSite]]) -> None:
+        own = comm_sites[self._rank]
         brief = [(group, terms, where and where[:3]) for group, terms, where in own]  # pir lines are long
         documents = self._share(brief, root=0)
         with self.together():
-            verify_meetings(
+            verify_comm_sites(
                 {
-                    rank: [Meeting(tuple(group), terms, _location(where)) for group, terms, where in document]
+                    rank: [
+                        CommSite(tuple(group), terms, _location(where)) for group, terms, where in document
+                    ]
                     for rank, document in zip(self._ranks, documents)
                 }
             )

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distir.dtypes import Array
 from distir.layout import Box, Shape
-from distir.runtime.elements import Array
-from distir.runtime.pieces import extents, index_of
+from distir.runtime.shards import extents, index_of
 
 
 class Spans(NamedTuple):
@@ -34,6 +34,7 @@ def bytes_of(array: Array) -> Array:
 
 
 def joined(arrays: Sequence[Array]) -> Array:
+    """The bytes of some arrays, one after another."""
     return bytes_of(arrays[0]) if len(arrays) == 1 else np.concatenate([bytes_of(array) for array in arrays])
 
 

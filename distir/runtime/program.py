@@ -13,7 +13,7 @@ from distir.runtime.manifest import Manifest, Port
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
 
-    from distir.runtime.paddle_kinds import Kinds
+    from distir.runtime.paddle.attribute_kinds import AttributeKinds
 
 
 class Compiled(Protocol):
@@ -23,16 +23,20 @@ class Compiled(Protocol):
     def manifest(self) -> Manifest: ...
     @property
     def source(self) -> Block: ...
+    @property
+    def syntax(self) -> str: ...
     def graph(self, rank: int) -> Block: ...
     def text(self, rank: int) -> str: ...
 
 
 class Program(NamedTuple):
+    """Something that can be run: its manifest, and the function that gives each rank's graph."""
+
     manifest: Manifest
     graph: Callable[[int], Block]
     weights: Callable[[], Mapping[str, Any]] = dict
     """Loads the values that come with the program."""
-    kinds: "Callable[[], Kinds | None]" = lambda: None
+    kinds: "Callable[[], AttributeKinds | None]" = lambda: None
     """Loads the kinds of Paddle's attributes, where the graphs' own ops have lost them."""
 
 
@@ -40,12 +44,13 @@ Runnable: TypeAlias = "Compiled | ModuleOp | Block | Program | str | os.PathLike
 
 
 def program_of(runnable: Runnable) -> Program:
+    """The program of a plan, a module or a partitioned folder."""
     if isinstance(runnable, Program):
         return runnable
     if isinstance(runnable, Block):
         return _on_one_device(runnable)
     if isinstance(runnable, str | os.PathLike):
-        from distir.runtime.folder import read_folder
+        from distir.runtime.folder.files import read_folder
 
         return read_folder(Path(runnable))
     if hasattr(type(runnable), "graph"):
@@ -53,7 +58,7 @@ def program_of(runnable: Runnable) -> Program:
         return Program(plan.manifest, plan.graph)
     from xdsl.dialects.builtin import ModuleOp
 
-    from distir.graph.reader import read
+    from distir.convert.from_xdsl import read
 
     if not isinstance(runnable, ModuleOp):
         raise RunError(

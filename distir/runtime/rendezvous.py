@@ -8,6 +8,8 @@ from distir.errors import DistirError, Location, RunError
 
 
 class Waiting(Protocol):
+    """What a rank waits for: anything that names the group which must all come."""
+
     @property
     def group(self) -> tuple[int, ...]: ...
 
@@ -54,10 +56,12 @@ def run_together(
 
 
 def on_rank(error: DistirError, rank: int) -> RunError:
+    """An error with the rank on which it arose."""
     return RunError(f"on rank {rank}, {error.cause}", error.location)
 
 
 def mismatch(ranks: Sequence[int], described: Sequence[tuple[str, Location | None]]) -> RunError:
+    """The error for two ranks that came to one group for different collectives."""
     (first, here), (second, there) = described
     return RunError(
         f"mismatched collectives: rank {ranks[0]} runs {first}, but rank {ranks[1]} runs {second}"

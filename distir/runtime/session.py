@@ -12,22 +12,22 @@ from weakref import finalize
 import numpy as np
 
 from distir.arguments import as_flag
+from distir.dtypes import Array, dtype_named
 from distir.errors import RunError
 from distir.graph.nodes import Block
 from distir.runtime.collectives import Request
-from distir.runtime.elements import Array, dtype_named
 from distir.runtime.feeding import Source, checked, cut, dynamic_extent, listed
 from distir.runtime.interpreter import Results, Routine, Watch, quietly
 from distir.runtime.manifest import Port
 from distir.runtime.memory import Need, need_of, size_of
 from distir.runtime.program import Program, Runnable, program_of
 from distir.runtime.simulator import Simulator
-from distir.runtime.verify import Meeting, meetings
+from distir.runtime.verify import CommSite, comm_sites
 from distir.support import paused_gc
 
 R = TypeVar("R")
 Shards = dict[int, dict[str, Array]]
-"""For each rank that this process hosts, its pieces by name."""
+"""For each rank that this process hosts, its shards by name."""
 
 BACKENDS = ("sim", "mpi")
 KERNELS = ("numpy", "paddle")
@@ -46,7 +46,7 @@ class Backend(Protocol):
     def host(self, ranks: Sequence[int]) -> Sequence[int]:
         """Which of the program's ranks run in this process."""
 
-    def connect(self, meetings: Mapping[int, Sequence[Meeting]]) -> None:
+    def connect(self, comm_sites: Mapping[int, Sequence[CommSite]]) -> None:
         """Verify the ranks' collectives against each other, and make their groups."""
 
     def reserve(self, needs: Iterable[Need], shared: int) -> None:
@@ -65,6 +65,7 @@ class Backend(Protocol):
 
 
 def open_backend(name: str) -> Backend:
+    """The backend of this name, ready to host ranks."""
     if not isinstance(name, str) or name not in BACKENDS:
         raise RunError(f"unknown backend {name!r}: use one of {listed(BACKENDS)}")
     if name == "sim":
@@ -84,7 +85,7 @@ def _on_kernels(block: Block, kernels: str, program: Program) -> Block:
         raise RunError(f"unknown kernels {kernels!r}: use one of {listed(KERNELS)}")
     if kernels == "numpy":
         return block
-    from distir.runtime.paddle_kernels import with_paddle_kernels
+    from distir.runtime.paddle.kernels import with_paddle_kernels
 
     return with_paddle_kernels(block, program.kinds())
 
@@ -120,7 +121,7 @@ class Session:
                 self._routines = [
                     Routine(_on_kernels(graphs[rank], kernels, loaded), rank, watch) for rank in graphs
                 ]
-                waits = {rank: list(meetings(graph, rank)) for rank, graph in graphs.items()}
+                waits = {rank: list(comm_sites(graph, rank)) for rank, graph in graphs.items()}
                 self._holders = self._find_holders()
                 given = {**self._known(loaded.weights()), **_by_name({} if weights is None else weights)}
                 self._bound = self._cut(self._check(given))
@@ -147,7 +148,7 @@ class Session:
         return self.gather(shards, state=state, everywhere=everywhere)
 
     def scatter(self, inputs: Mapping[str, Any]) -> Shards:
-        """The hosted ranks' pieces of global inputs."""
+        """The hosted ranks' shards of global inputs."""
         with self._backend.together():
             sources = self._check(inputs)
             self._require_all(sources)
@@ -159,7 +160,7 @@ class Session:
     def run_shards(
         self, shards: Mapping[int, Mapping[str, Array]], *, state: bool = False, seed: int | None = None
     ) -> Shards:
-        """From pieces of the inputs to pieces of the outputs, with no more traffic than the program's."""
+        """From shards of the inputs to shards of the outputs, with no more traffic than the program's."""
         if not self._close.alive:
             raise RunError("the session is closed")
         state, seed = as_flag(state, "state"), self._seed if seed is None else seed
@@ -176,7 +177,7 @@ class Session:
     def gather(
         self, shards: Mapping[int, Mapping[str, Array]], *, state: bool = False, everywhere: bool = False
     ) -> dict[str, Array]:
-        """Global arrays from the pieces that `run_shards` gave, with the same `state`."""
+        """Global arrays from the shards that `run_shards` gave, with the same `state`."""
         outputs, state, everywhere = {}, as_flag(state, "state"), as_flag(everywhere, "everywhere")
         with quietly():
             for name, port in (
@@ -185,7 +186,7 @@ class Session:
                 try:
                     pieces = {rank: shards[rank][name] for rank in self.ranks if rank in port.layout.mesh}
                 except (LookupError, TypeError):
-                    self._backend.abandon(error := RunError(f"a piece of {name!r} is missing"))
+                    self._backend.abandon(error := RunError(f"a shard of {name!r} is missing"))
                     raise error from None
                 if (whole := self._backend.gather(name, port, pieces, everywhere)) is not None:
                     # What is read-only is shared with an input, a constant or another rank.
@@ -209,13 +210,13 @@ class Session:
         if not isinstance(seed, Integral):
             raise RunError(f"a seed is an integer, not {seed!r:.60}")
         if not isinstance(shards, Mapping) or not all(isinstance(key, Integral) for key in shards):
-            raise RunError("expected the pieces of each rank, as `scatter` gives them")
+            raise RunError("expected the shards of each rank, as `scatter` gives them")
         own = _by_name(shards.get(rank, {}))
         self._require_known(own)
         for name, piece in own.items():
             dtype = self.manifest.inputs[name].tensor.dtype
             if not isinstance(piece, np.ndarray) or piece.dtype != dtype_named(dtype):
-                raise RunError(f"a piece of {name!r} must be an array of {dtype}, as `scatter` gives")
+                raise RunError(f"a shard of {name!r} must be an array of {dtype}, as `scatter` gives")
         if self.manifest.state:  # so that `_carry` can tell a result that only views the caller's array
             own = {name: _read_only(piece.view()) for name, piece in own.items()}
         try:

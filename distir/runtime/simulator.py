@@ -1,4 +1,4 @@
-"""All ranks in one process, each seeing only its own pieces."""
+"""All ranks in one process, each seeing only its own shards."""
 
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from distir.dtypes import Array, combined
 from distir.errors import Location
+from distir.planning.cost import ring_bytes
 from distir.runtime.collectives import Request
-from distir.runtime.elements import Array, combined
 from distir.runtime.manifest import Port
 from distir.runtime.memory import Need, require_memory
 from distir.runtime.packing import bytes_of
-from distir.runtime.pieces import assemble
 from distir.runtime.rendezvous import mismatch, run_together
-from distir.runtime.verify import Meeting, verify_meetings
+from distir.runtime.shards import assemble
+from distir.runtime.verify import CommSite, verify_comm_sites
 
 if TYPE_CHECKING:
     from distir.runtime.program import Runnable
@@ -25,7 +26,7 @@ R = TypeVar("R")
 
 
 @dataclass
-class Traffic:
+class RankTraffic:
     """What one rank moved. The runtime's own exchanges of dynamic sizes are not counted."""
 
     collectives: int = 0
@@ -34,15 +35,17 @@ class Traffic:
 
 
 class Simulation(NamedTuple):
+    """A simulated run: the global outputs, each rank's shards of them, and what each rank moved."""
+
     outputs: dict[str, Array]
     shards: dict[int, dict[str, Array]]
-    traffic: dict[int, Traffic]
+    traffic: dict[int, RankTraffic]
 
 
 def simulate(
     program: "Runnable", inputs: Mapping[str, Any], *, state: bool = False, seed: int = 0
 ) -> Simulation:
-    """As `distir.run`, but also gives each rank's pieces of the outputs, and its traffic."""
+    """As `distir.run`, but also gives each rank's shards of the outputs, and its traffic."""
     from distir.runtime.session import Session
 
     simulator = Simulator()
@@ -59,7 +62,7 @@ class Simulator:
     leads = True
 
     def __init__(self) -> None:
-        self.traffic: dict[int, Traffic] = defaultdict(Traffic)
+        self.traffic: dict[int, RankTraffic] = defaultdict(RankTraffic)
 
     def together(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -67,8 +70,8 @@ class Simulator:
     def host(self, ranks: Sequence[int]) -> Sequence[int]:
         return ranks
 
-    def connect(self, meetings: Mapping[int, Sequence[Meeting]]) -> None:
-        verify_meetings(meetings)
+    def connect(self, comm_sites: Mapping[int, Sequence[CommSite]]) -> None:
+        verify_comm_sites(comm_sites)
 
     def reserve(self, needs: Iterable[Need], shared: int) -> None:
         # Ranks take turns: while one is at its peak, the others wait in a collective.
@@ -130,7 +133,7 @@ def _moved(request: Request, member: int) -> tuple[int, int]:
     """The bytes that a member receives and sends, as the cost model counts them."""
     n, size = len(request.group), request.data.size
     if request.kind == "all_reduce":
-        ring = sum(-(-2 * (n - 1) * each // n) for each in request.sizes)
+        ring = sum(ring_bytes(n, each) for each in request.sizes)
         return ring, ring
     if request.kind == "reduce_scatter":
         own = request.sent.counts[member]

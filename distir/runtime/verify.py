@@ -3,19 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from distir.dialects.comm import attribute_names
 from distir.errors import Location
-from distir.graph.nodes import IF, Block, Node, leaves
+from distir.graph.nodes import Block, Node, leaves
 from distir.runtime.collectives import group_of
 from distir.runtime.rendezvous import mismatch, run_together
 
 PAIRWISE = "comm.send/recv"
-_SHARED_ATTRS = (
-    "reduce", "root", "parts", "gather_dims", "dims", "picks", "shape", "dtype", "source_mesh", "source_ids",
-    "source_dims", "target_mesh", "target_ids", "target_dims", "pending", "target_pending",
-)  # fmt: skip
 
 
-class Meeting(NamedTuple):
+class CommSite(NamedTuple):
     """A comm op as one rank sees it. `terms` says everything that the members must agree on."""
 
     group: tuple[int, ...]
@@ -35,11 +32,12 @@ def _terms(node: Node) -> str:
             str(value.tensor)
             for value in (operands if name == "comm.reduce_scatter" else results or operands)
         ]
-    attrs = [f"{key}={node.attrs[key]}" for key in _SHARED_ATTRS if key in node.attrs]
+    shared = (key for key in attribute_names(node.name) if key not in ("group", "peer") and key in node.attrs)
+    attrs = [f"{key}={node.attrs[key]}" for key in shared]
     return f"{name}({', '.join([*tensors, *attrs])})"
 
 
-def meetings(block: Block, rank: int, within: str = "") -> Iterator[Meeting]:
+def comm_sites(block: Block, rank: int, within: str = "") -> Iterator[CommSite]:
     """A rank's comm ops in order.
 
     All ranks take the same branch and loop equally often, so each body counts once, and an op matches
@@ -47,17 +45,17 @@ def meetings(block: Block, rank: int, within: str = "") -> Iterator[Meeting]:
     """
     for node in block.nodes:
         if node.name.startswith("comm."):
-            yield Meeting(group_of(node, rank), _terms(node) + within, node.location)
+            yield CommSite(group_of(node, rank), _terms(node) + within, node.location)
         for index, inner in enumerate(node.blocks):
-            part = ("the then-branch", "the else-branch")[index] if node.name == IF else "the body"
-            yield from meetings(inner, rank, f" in {part} of {node.name}{within}")
+            part = ("the then-branch", "the else-branch")[index] if len(node.blocks) == 2 else "the body"
+            yield from comm_sites(inner, rank, f" in {part} of {node.name}{within}")
 
 
-def _describe(meeting: Meeting) -> tuple[str, Location | None]:
-    return f"{meeting.terms} over {list(meeting.group)}", meeting.location
+def _describe(site: CommSite) -> tuple[str, Location | None]:
+    return f"{site.terms} over {list(site.group)}", site.location
 
 
-def _meet(members: list[Meeting]) -> list[None]:
+def _match(members: list[CommSite]) -> list[None]:
     first = members[0]
     for rank, other in zip(first.group, members):
         if other.terms != first.terms:
@@ -65,6 +63,6 @@ def _meet(members: list[Meeting]) -> list[None]:
     return [None] * len(members)
 
 
-def verify_meetings(ranks: Mapping[int, Sequence[Meeting]]) -> None:
+def verify_comm_sites(ranks: Mapping[int, Sequence[CommSite]]) -> None:
     """Raise a `RunError` unless the ranks' collectives match, even when every send blocks."""
-    run_together({rank: (meeting for meeting in own) for rank, own in ranks.items()}, _meet, _describe)
+    run_together({rank: (site for site in own) for rank, own in ranks.items()}, _match, _describe)

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from distir import CostModel, DistirError, Mesh
 from distir.formats.cluster_json import parse_cluster
 from distir.planning.cluster import Cluster, Device, DeviceMesh, Link, LinkCapability, Mapper
-from distir.planning.mapping import Load, Route, map_ranks
+from distir.planning.mapping import Volume, map_ranks
 from distir.planning.topology import Topology
+from distir.planning.traffic import Route
 
 DP_TP = Mesh.from_shape([2, 4], names=("dp", "tp"))
 INTERLEAVED = [[0, 2, 4, 6], [1, 3, 5, 7]]
@@ -95,7 +96,7 @@ def test_refine(machines, shape, expected):
 def test_the_heavier_axis_stays_within_machines(heavy, links):
     mesh = Mesh.from_shape([4, 4])
     cluster = cluster_of([list(range(first, 16, 4)) for first in range(4)], **links)
-    loads = {Route(mesh, (axis,)): Load(1e9 if axis == heavy else 1e6, 1) for axis in (0, 1)}
+    loads = {Route(mesh, (axis,)): Volume(1e9 if axis == heavy else 1e6, 1) for axis in (0, 1)}
     topology = map_ranks(cluster, mesh.ids, loads, 0, CostModel())
     assert sorted(topology.devices.values()) == list(range(16))
     assert all(len(machines_of(topology, group)) == 1 for group in mesh.groups([heavy]).tolist())
@@ -103,7 +104,7 @@ def test_the_heavier_axis_stays_within_machines(heavy, links):
 
 def test_spare_devices_are_skipped_rather_than_cutting_a_group():
     cluster = cluster_of([list(range(6)), list(range(6, 12))])
-    topology = map_ranks(cluster, DP_TP.ids, {Route(DP_TP, (1,)): Load(1e9, 1)}, 0, CostModel())
+    topology = map_ranks(cluster, DP_TP.ids, {Route(DP_TP, (1,)): Volume(1e9, 1)}, 0, CostModel())
     assert topology.link(DP_TP, [1])[1] == 200e9
 
 
@@ -113,16 +114,16 @@ def test_fast_islands_inside_one_machine_are_found():
         if (link["source_global_id"] in (0, 3, 5, 6)) == (link["target_global_id"] in (0, 3, 5, 6)):
             link["bandwidth"] = 300
     cluster = parse_cluster(json.dumps(description), "cluster.json")
-    topology = map_ranks(cluster, DP_TP.ids, {Route(DP_TP, (1,)): Load(1e9, 1)}, 0, CostModel())
+    topology = map_ranks(cluster, DP_TP.ids, {Route(DP_TP, (1,)): Volume(1e9, 1)}, 0, CostModel())
     assert topology.link(DP_TP, [1])[1] == 300e9
 
 
 def test_pipeline_stages_that_talk_most_share_a_machine():
     stages = [Mesh([first, first + 1]) for first in range(0, 8, 2)]
-    loads = {Route(stage, (0,)): Load(1e9, 1) for stage in stages}
+    loads = {Route(stage, (0,)): Volume(1e9, 1) for stage in stages}
     loads |= {
-        Route(stages[0], target=stages[2]): Load(1e8, 1),
-        Route(stages[2], target=stages[1]): Load(1e3, 1),
+        Route(stages[0], target=stages[2]): Volume(1e8, 1),
+        Route(stages[2], target=stages[1]): Volume(1e3, 1),
     }
     topology = map_ranks(cluster_of(INTERLEAVED), range(8), loads, 0, CostModel())
     assert len(machines_of(topology, [0, 1, 4, 5])) == 1
@@ -141,7 +142,7 @@ def test_heavy_work_goes_to_the_faster_machine():
 def test_a_large_job_is_mapped_without_swaps():
     mesh = Mesh.from_shape([4, 64, 4])
     cluster = cluster_of(np.arange(1024).reshape(4, 256).T.tolist(), between=None)
-    loads = {Route(mesh, (axis,)): Load(weight, 1) for axis, weight in enumerate([1e9, 1e6, 1e3])}
+    loads = {Route(mesh, (axis,)): Volume(weight, 1) for axis, weight in enumerate([1e9, 1e6, 1e3])}
     topology = map_ranks(cluster, mesh.ids, loads, 0, CostModel())
     assert [topology.link(mesh, [axis])[1] for axis in range(3)] == [200e9, 24e9, 24e9]
 

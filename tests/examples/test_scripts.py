@@ -24,7 +24,7 @@ def test_a_host_compiler_gets_its_own_function_back_on_local_shapes(tmp_path):
     CHECK-NEXT: [[WIDE:%.+]] = host.dense %x, %up : {{.*}} -> tensor<32x512xf32>
     CHECK-NEXT: [[ACTIVE:%.+]] = host.leaky_relu [[WIDE]] slope 1.250000e-01
     CHECK-NEXT: [[TERM:%.+]] = host.dense [[ACTIVE]], %down
-    CHECK-NEXT: [[SUM:%.+]] = "comm.all_reduce"([[TERM]]) {group = #pir.value<[0,1]>, reduce = "sum"}
+    CHECK-NEXT: [[SUM:%.+]] = comm.all_reduce "sum" [[TERM]] group [0, 1]
     CHECK-NEXT: func.return [[SUM]] : tensor<32x256xf32>
     CHECK: four ranks compute what one device does
     """

@@ -2,14 +2,14 @@
 
 import pytest
 from cluster_files import cluster_dict, write_cluster
-from distir.passes.explanation_folding import glob, runs
+from distir.passes.explain.folding import glob, runs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_programs import COSTS, RandomProgram
 
 import distir
 from distir.graph.nodes import STEP, WHILE, Block, Node, Value
-from distir.passes import Force
+from distir.passes import CauseKind
 from distir.planning.step import LOCAL_KINDS
 
 PAIR = distir.Mesh([0, 1], names=("tp",))
@@ -41,9 +41,9 @@ def test_megatron_all_reduce_lies_between_two_weights(mlp):
     assert (str(move.before), str(move.after)) == ("S[0], P", "S[0], R")
     assert (move.maker.op, move.user.op, lines(move.user)) == ("pd_op.matmul", "pd_op.tanh", [8, 14, 20])
     assert reasons(inner) == {
-        "before": (Force.INPUT, "l*_down"),
-        "after": (Force.INPUT, "l*_up"),
-        "here": (Force.RULE, "pd_op.tanh"),
+        "before": (CauseKind.INPUT, "l*_down"),
+        "after": (CauseKind.INPUT, "l*_up"),
+        "here": (CauseKind.RULE, "pd_op.tanh"),
     }
     before, after, _ = move.reasons
     assert (lines(before.site), lines(after.site), lines(after.through)) == (
@@ -51,7 +51,7 @@ def test_megatron_all_reduce_lies_between_two_weights(mlp):
         [9, 15, 21],
         [10, 16, 22],
     )
-    assert reasons(last)["after"] == (Force.OUTPUT, "y")
+    assert reasons(last)["after"] == (CauseKind.OUTPUT, "y")
     assert inner.dearest.received_bytes == move.received_bytes == 3 * 32 * 4096 * 4
 
 
@@ -60,21 +60,21 @@ def test_an_inherited_split_is_put_down_to_the_annotation_that_it_came_from():
     hidden = b.op("tanh", matmul(b, b.input("x", [8, 64]), b.parameter("w1", [64, 256])))
     b.fetch("y", matmul(b, hidden, b.parameter("w2", [256, 64])))
     (collective,) = explained(b, {"w1": "S[1]"}).collectives
-    assert reasons(collective) == {"before": (Force.INPUT, "w1"), "after": (Force.FETCH, "y")}
+    assert reasons(collective) == {"before": (CauseKind.INPUT, "w1"), "after": (CauseKind.FETCH, "y")}
 
 
 def test_a_split_that_nothing_asks_for_is_the_searchs_own():
     b = distir.Builder()
     b.fetch("y", matmul(b, b.input("x", [64, 64]), b.parameter("w", [64, 64])))
     (collective,) = explained(b, {"x": "R", "w": "R"}, cost=FREE_TALK).collectives
-    assert reasons(collective) == {"before": (Force.SEARCH, ""), "after": (Force.FETCH, "y")}
+    assert reasons(collective) == {"before": (CauseKind.SEARCH, ""), "after": (CauseKind.FETCH, "y")}
 
 
 def test_a_layout_that_auto_chose_is_not_called_an_annotation():
     b = distir.Builder()
     b.fetch("y", matmul(b, b.input("x", [64, 64]), b.parameter("w", [64, 64])))
     (collective,) = explained(b, {"x": "R"}, cost=FREE_TALK, auto=True, memory=50_000).collectives
-    assert reasons(collective)["before"] == (Force.FREE_INPUT, "w")
+    assert reasons(collective)["before"] == (CauseKind.FREE_INPUT, "w")
 
 
 def test_a_replicated_weight_is_not_blamed_for_a_gather():
@@ -85,8 +85,8 @@ def test_a_replicated_weight_is_not_blamed_for_a_gather():
         distir.partition(distir.annotate(distir.parse(text), PAIR, {"x": "S[0]", "bias": "R"}))
     )
     assert reasons(explanation.collectives[0]) == {
-        "before": (Force.INPUT, "x"),
-        "after": (Force.NO_RULE, "my.scan"),
+        "before": (CauseKind.INPUT, "x"),
+        "after": (CauseKind.NO_RULE, "my.scan"),
     }
     assert [(count, sites.op, lines(sites)) for count, sites in explanation.fallbacks] == [
         (1, "my.scan", [3])
@@ -100,8 +100,8 @@ def test_a_shard_tensor_on_an_input_is_given_its_own_line():
     module = distir.parse(distir.to_pir(b.module()))
     (collective,) = distir.explain(distir.partition(module)).collectives
     assert [(r.force, lines(r.site)) for r in collective.moves[0].reasons] == [
-        (Force.INPUT, [3]),
-        (Force.WRITTEN, [4]),
+        (CauseKind.INPUT, [3]),
+        (CauseKind.WRITTEN, [4]),
     ]
 
 
@@ -109,14 +109,14 @@ def test_an_output_with_no_annotation_still_needs_the_sum():
     b = distir.Builder()
     b.output("y", b.op("assign", b.input("x", [])))
     (collective,) = explained(b, {"x": "P"}).collectives
-    assert reasons(collective)["after"] == (Force.FREE_OUTPUT, "y")
+    assert reasons(collective)["after"] == (CauseKind.FREE_OUTPUT, "y")
 
 
 def test_an_input_that_is_updated_in_place_holds_its_layout():
     b = distir.Builder()
     b.op("add_", b.parameter("w", [8, 8]), b.input("g", [8, 8]))
     (collective,) = explained(b, {"w": "R", "g": "S[0]"}).collectives
-    assert reasons(collective)["after"] == (Force.STATE, "w")
+    assert reasons(collective)["after"] == (CauseKind.STATE, "w")
 
 
 def test_a_kept_type_is_named():
@@ -125,7 +125,7 @@ def test_a_kept_type_is_named():
     kept.layout = distir.parse_layout("S[1]", PAIR, 2)
     b.output("y", b.op("exp", kept))
     (collective,) = distir.explain(distir.partition(b.module(), keep=True)).collectives
-    assert reasons(collective)["after"] == (Force.WRITTEN, "pd_op.tanh")
+    assert reasons(collective)["after"] == (CauseKind.WRITTEN, "pd_op.tanh")
 
 
 def test_a_pipeline_is_put_down_to_its_stages():
@@ -135,7 +135,10 @@ def test_a_pipeline_is_put_down_to_its_stages():
     explanation = distir.explain(distir.partition(b.module()))
     (send,) = explanation.collectives
     assert (send.kind, send.mesh, send.target_mesh) == ("send", PAIR, later)
-    assert reasons(send) == {"before": (Force.INPUT, "x"), "after": (Force.WRITTEN, "dist_op.reshard")}
+    assert reasons(send) == {
+        "before": (CauseKind.INPUT, "x"),
+        "after": (CauseKind.WRITTEN, "dist_op.reshard"),
+    }
     assert [(ranks, load.received_bytes) for ranks, load in explanation.ranks] == [([2, 3], 128), ([0, 1], 0)]
 
 
@@ -151,7 +154,7 @@ def test_a_split_is_followed_into_a_loop():
     b.output("y", result)
     (collective,) = explained(b, {"x": "S[0]"}).collectives
     assert collective.moves[0].within.op == WHILE
-    assert reasons(collective) == {"before": (Force.INPUT, "x"), "after": (Force.CONDITION, WHILE)}
+    assert reasons(collective) == {"before": (CauseKind.INPUT, "x"), "after": (CauseKind.CONDITION, WHILE)}
 
 
 def test_every_step_across_machines_has_the_reasons_of_its_reshard(tmp_path):
@@ -160,7 +163,7 @@ def test_every_step_across_machines_has_the_reasons_of_its_reshard(tmp_path):
     cluster = distir.load_cluster(write_cluster(tmp_path, cluster_dict([[0, 1, 2, 3], [4, 5, 6, 7]])))
     module = distir.annotate(b.module(), distir.parse_mesh("dp=8"), {"x": "P"})
     explanation = distir.explain(distir.partition(module, cluster=cluster))
-    expected = {"before": (Force.INPUT, "x"), "after": (Force.FETCH, "y")}
+    expected = {"before": (CauseKind.INPUT, "x"), "after": (CauseKind.FETCH, "y")}
     assert list(map(reasons, explanation.collectives)) == [expected] * 3
     assert str(explanation).count("with the ranks arranged as mesh [2x4]") == 3
 

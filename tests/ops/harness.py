@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
-from distir.passes.checker import evaluate, node_of
+from distir.passes.driver.check_op import evaluate, node_of
 
 import distir
+from distir.dtypes import dtype_named
 from distir.graph.nodes import leaves
 from distir.ops.analysis import call_of, rule_of
-from distir.ops.shape_only import SHAPE_ONLY
-from distir.runtime.elements import dtype_named
+from distir.ops.registry import full_name, lookup
 
 EXAMPLED = set()
 """The ops that have an example, by full name."""
@@ -149,7 +149,7 @@ def check(case):
             if want is not None:
                 assert np.shape(got) == np.shape(want)
                 np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
-    if unread := SHAPE_ONLY.get(f"pd_op.{case.name}"):
+    if unread := lookup(full_name(case.name)).shape_only:
         blanked = [blank(x) if at in unread else x for at, x in enumerate(case.operands)]
         np.testing.assert_equal(
             run(case.name, *blanked, **case.attrs), run(case.name, *case.operands, **case.attrs)

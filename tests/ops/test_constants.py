@@ -3,9 +3,9 @@ import pytest
 from ops.harness import check, example, floats, integers, on_each
 
 from distir.errors import CompileError
-from distir.graph.builder import NodeBuilder
 from distir.graph.nodes import Value
 from distir.layout import Tensor
+from distir.ops.builder import NodeBuilder
 
 X = floats(5, 2)
 

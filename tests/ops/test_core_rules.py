@@ -1,12 +1,12 @@
 """What the core rules refuse: pending reductions that do not commute, and operands that do not fit."""
 
 import pytest
-from distir.passes.kinds import Kind
+from distir.passes.signatures import Signature
 
 from distir.errors import CompileError
-from distir.graph.builder import NodeBuilder
 from distir.graph.nodes import Value
 from distir.layout import Mesh, Tensor
+from distir.ops.builder import NodeBuilder
 
 
 def tensor(*shape, dtype="float32"):
@@ -16,7 +16,7 @@ def tensor(*shape, dtype="float32"):
 def factors(name, operands, attrs, bounded=()):
     builder = NodeBuilder()
     builder.multi(name, *operands, **attrs)
-    return Kind(builder.nodes[-1], Mesh([0, 1])).with_bounded(bounded).factors
+    return Signature(builder.nodes[-1], Mesh([0, 1])).with_bounded(bounded).factors
 
 
 X, INTEGERS, FLAGS = tensor(4, 4), tensor(4, 4, dtype="int64"), tensor(4, 4, dtype="bool")

@@ -12,8 +12,8 @@ import distir
 from distir.dialects.attributes import kind_of, value_of
 from distir.dialects.naming import locate
 from distir.dialects.types import describe
-from distir.formats.paddle_json import parse_json
-from distir.formats.paddle_values import read_value, write_value
+from distir.formats.paddle.json_program import parse_json
+from distir.formats.paddle.values import read_value, write_value
 
 RNG = np.random.default_rng(0)
 MESH = record("4.a_process_mesh", [[2, 2], [3, 2, 1, 0], ["dp", "mp"]])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from runtime.programs import MPIEXEC, launch
 
-from distir.runtime.folder import write_folder
+from distir.runtime.folder.files import write_folder
 
 paddle = pytest.importorskip("paddle")
 

@@ -11,9 +11,9 @@ from ops.harness import each, run
 import distir
 from distir.graph.nodes import Value, leaves
 from distir.layout import Tensor
-from distir.ops.in_place import ALIASING, OVERWRITES
+from distir.ops.paddle.in_place import ALIASING, OVERWRITES
 from distir.ops.registry import all_ops, lookup
-from distir.runtime import paddle_executor
+from distir.runtime.paddle import executor as paddle_executor
 
 paddle = pytest.importorskip("paddle")
 

@@ -5,7 +5,7 @@ from paddle_files import pdiparams
 
 from distir import DistirError
 from distir.formats.loading import weights_beside
-from distir.formats.pdiparams import read_parameters
+from distir.formats.paddle.pdiparams import read_parameters
 
 ARRAYS = {
     "w_10": np.arange(-3, 3, dtype="float32").reshape(2, 3),

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import distir
-from distir.runtime.checking import check
-from distir.runtime.seeding import seeded_inputs
+from distir.runtime.check.checking import check
+from distir.runtime.check.seeding import seeded_inputs
 
 paddle = pytest.importorskip("paddle")
 

@@ -8,9 +8,9 @@ from distir.tools.main import main
 from runtime.programs import MPIEXEC, SCRIPTS, launch
 
 import distir
-from distir.formats.pdiparams import read_parameters
-from distir.graph.reader import read
-from distir.runtime.paddle_kernels import SEGMENT, with_paddle_kernels
+from distir.convert.from_xdsl import read
+from distir.formats.paddle.pdiparams import read_parameters
+from distir.runtime.paddle.kernels import SEGMENT, with_paddle_kernels
 
 paddle = pytest.importorskip("paddle")
 nn, dist, functional = paddle.nn, paddle.distributed, paddle.nn.functional

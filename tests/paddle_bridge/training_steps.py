@@ -17,10 +17,10 @@ from paddle_bridge.replay import STEPS, replay
 from runtime.programs import launch
 
 import distir
+from distir.convert.from_xdsl import read
+from distir.convert.to_xdsl import write
 from distir.graph.nodes import INPUT_NAMES, RESHARD, Node, Value, Word, leaves, port, regroup
-from distir.graph.reader import read
-from distir.graph.writer import write
-from distir.runtime.folder import write_folder
+from distir.runtime.folder.files import write_folder
 
 F, OPS = paddle.nn.functional, paddle._C_ops
 IN_ORDER = "FLAGS_new_executor_sequential_run"

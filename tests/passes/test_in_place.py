@@ -5,9 +5,9 @@ import pytest
 from runtime.programs import numbers, planned
 
 import distir
+from distir.convert.from_xdsl import read
+from distir.convert.to_xdsl import write
 from distir.errors import CompileError
-from distir.graph.reader import read
-from distir.graph.writer import write
 from distir.ops.registry import lookup
 
 X, T, FLAT = numbers(4, 3), "tensor<4x3xf32>", "tensor<12xf32>"

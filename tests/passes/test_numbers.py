@@ -6,8 +6,8 @@ from resharding import compile_reshard
 
 import distir
 from distir import Mesh, Tensor, parse_layout
+from distir.dtypes import dtype_named
 from distir.errors import CompileError
-from distir.runtime.elements import dtype_named
 
 PAIR, GRID = Mesh([0, 1]), Mesh([[0, 1], [2, 3]])
 SPLIT_ALL = distir.CostModel(latency=0.0, flops=1.0)

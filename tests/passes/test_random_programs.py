@@ -8,7 +8,7 @@ from random_programs import RandomProgram, assert_same, check
 from xdsl.context import Context
 
 import distir
-from distir.graph.reader import read
+from distir.convert.from_xdsl import read
 from distir.runtime.program import Program
 
 

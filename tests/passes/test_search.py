@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from models import SPLIT_ALL, assert_matches_one_device, collectives, matmul, mlp, mlp_module
 
 import distir
+from distir.convert.from_xdsl import read
 from distir.graph.nodes import leaves, port
-from distir.graph.reader import read
 from distir.ops.analysis import call_of, factors_of, rule_of
 from distir.planning import elimination
 from distir.planning.elimination import Eliminator

@@ -5,8 +5,8 @@ import pytest
 from models import SPLIT_ALL, assert_matches_one_device, collectives, matmul, random_inputs
 
 import distir
+from distir.convert.from_xdsl import read
 from distir.errors import CompileError
-from distir.graph.reader import read
 from distir.runtime.program import Program
 
 MESH = distir.Mesh([0, 1, 2, 3])

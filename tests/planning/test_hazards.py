@@ -10,10 +10,10 @@ import pytest
 from resharding import check_reshard, compile_reshard, compile_reshards, kinds, layout, run_reshard
 
 from distir import CostModel, Tensor, plan_reshard, run
+from distir.dtypes import dtype_named
 from distir.errors import LayoutError
 from distir.layout import DYNAMIC, REDUCTIONS
 from distir.planning.traffic import peak_bytes, total_traffic
-from distir.runtime.elements import dtype_named
 
 
 def reshard(shape, dtype, mesh, source, target, pieces, new_mesh=None):

@@ -12,7 +12,7 @@ from distir import CostModel, Mesh, Tensor, plan_reshard
 from distir.errors import LayoutError
 from distir.layout import DYNAMIC
 from distir.planning.reshard import reshard_seconds
-from distir.planning.traffic import least_received, step_link, step_traffic, total_traffic
+from distir.planning.traffic import least_received, step_channel, step_traffic, total_traffic
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100)
 costs = st.sampled_from([CostModel(), CostModel(latency=0.0)])
@@ -36,7 +36,7 @@ def priced(plan, tensor, cost):
     """The time of the steps that a plan has, from what they move."""
     total = 0.0
     for step in plan.steps:
-        (latency, bandwidth), traffic = step_link(step, cost), step_traffic(step, tensor)
+        (latency, bandwidth), traffic = step_channel(step, cost), step_traffic(step, tensor)
         total += (traffic.collectives * latency + traffic.received / bandwidth).max()
     return total
 

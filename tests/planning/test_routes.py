@@ -7,7 +7,6 @@ import math
 import numpy as np
 import pytest
 from cluster_files import cluster_dict
-from distir.passes.steps import fusion_key
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from resharding import check_reshard, kinds, layout, layouts
@@ -15,8 +14,9 @@ from resharding import check_reshard, kinds, layout, layouts
 from distir import CostModel, DistirError, Layout, Mesh, Tensor, parse_mesh, plan_reshard
 from distir.formats.cluster_json import parse_cluster
 from distir.planning.reshard import reshard_seconds
+from distir.planning.step import fusion_key
 from distir.planning.topology import Topology
-from distir.planning.traffic import step_link, step_traffic, total_traffic
+from distir.planning.traffic import step_channel, step_traffic, total_traffic
 
 LARGE = Tensor((4096, 1024))
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
@@ -131,7 +131,7 @@ def test_plans_on_a_cluster_are_right_and_priced_as_emitted(data, mesh, shape, r
         actual = tuple(5 if n < 0 else n for n in shape)
         plan = check_reshard(tensor, sources[row], targets[column], cost, actual)
         emitted = sum(
-            step_traffic(step, tensor).received.max() / step_link(step, cost)[1] for step in plan.steps
+            step_traffic(step, tensor).received.max() / step_channel(step, cost)[1] for step in plan.steps
         )
         assert [seconds, emitted] == pytest.approx([plan.seconds] * 2, rel=1e-9, abs=0)
 

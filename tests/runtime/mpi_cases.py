@@ -14,9 +14,9 @@ from threadpoolctl import threadpool_info
 
 import distir
 from distir import Mesh, Tensor, parse_layout
+from distir.dtypes import dtype_named
 from distir.errors import RunError
 from distir.graph.nodes import Block, Node
-from distir.runtime.elements import dtype_named
 
 PROCESS = MPI.COMM_WORLD.rank
 LINE, GRID = Mesh([2, 0, 3, 1]), Mesh([[3, 1], [0, 2]])

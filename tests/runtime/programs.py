@@ -10,8 +10,8 @@ import numpy as np
 
 import distir
 from distir import Builder, Layout, Mesh, Tensor
-from distir.graph.builder import NodeBuilder
 from distir.graph.nodes import DATA, IF, SHADOW_OUTPUT, WHILE, Block, Node, Value
+from distir.ops.builder import NodeBuilder
 from distir.runtime.manifest import Manifest, Port
 from distir.runtime.program import Program
 

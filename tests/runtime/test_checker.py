@@ -6,11 +6,11 @@ from runtime.programs import numbers
 
 import distir
 from distir import Rule
+from distir.dtypes import dtype_named
 from distir.errors import RunError
 from distir.ops import registry
-from distir.runtime.checking import check
+from distir.runtime.check.checking import check
 from distir.runtime.comparison import TOLERANCES, differing
-from distir.runtime.elements import dtype_named
 
 MESH, SPLIT_ALL = distir.Mesh([0, 1]), distir.CostModel(latency=0.0, flops=1.0)
 SMALLEST = {"float8_e4m3fn": 2.0**-4, "float8_e5m2": 2.0**-10, "float16": 2.0**-10}

@@ -7,11 +7,11 @@ from distir.tools.main import main
 from runtime.programs import MEGATRON, matmul, mlp, mlp_inputs, mlp_output, nested_flow, planned
 
 import distir
+from distir.convert.from_xdsl import read
 from distir.errors import RunError
-from distir.graph.reader import read
-from distir.runtime.checking import check
-from distir.runtime.folder import write_folder
-from distir.runtime.seeding import seeded_inputs
+from distir.runtime.check.checking import check
+from distir.runtime.check.seeding import seeded_inputs
+from distir.runtime.folder.files import write_folder
 
 SHARDS = ["--mesh", "tp=2", "--shard", "w1=S[1]", "--shard", "w2=S[0]"]
 FILES = ["--inputs", "in.npz", "--outputs", "out.npz"]

@@ -8,7 +8,7 @@ from runtime.programs import MEGATRON, mlp, mlp_inputs, mlp_output, planned
 
 import distir
 from distir.errors import DistirError, FormatError
-from distir.runtime.folder import read_folder, write_folder
+from distir.runtime.folder.files import read_folder, write_folder
 
 
 def names(folder):

@@ -9,8 +9,8 @@ from runtime.programs import loop, matmul, mlp, mlp_inputs, mlp_output, nested_f
 import distir
 from distir import Builder, Mesh, Tensor, parse_layout
 from distir.errors import RunError
-from distir.graph.builder import NodeBuilder
 from distir.graph.nodes import PYLAYER, Block, Node, Value
+from distir.ops.builder import NodeBuilder
 
 PAIR = Mesh([0, 1])
 

@@ -11,8 +11,8 @@ import pytest
 from distir.tools.exits import unwinding
 from runtime.programs import MEGATRON, mlp, planned
 
-from distir.runtime import transaction
-from distir.runtime.folder import read_folder, write_folder
+from distir.runtime.folder import transaction
+from distir.runtime.folder.files import read_folder, write_folder
 
 STEPS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link", "os.chmod"}
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")

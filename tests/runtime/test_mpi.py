@@ -7,7 +7,7 @@ import pytest
 from runtime.programs import MPIEXEC, SCRIPTS, launch, numbers
 
 import distir
-from distir.runtime.folder import write_folder
+from distir.runtime.folder.files import write_folder
 
 pytestmark = pytest.mark.skipif(not (MPIEXEC and find_spec("mpi4py")), reason="needs mpi4py and mpiexec")
 TABLE, IDS = numbers(7, 3), np.array([6, 0, 3, 1, 5])

@@ -7,15 +7,15 @@ from runtime.programs import MEGATRON, by_hand, comm, mlp, mlp_inputs, numbers, 
 
 import distir
 from distir import Layout, Mesh, parse_layout
+from distir.dtypes import dtype_named
 from distir.errors import RunError
 from distir.graph.nodes import IF, Block, Node
 from distir.layout import REDUCTIONS
 from distir.runtime.comparison import differing
-from distir.runtime.elements import dtype_named
 from distir.runtime.packing import Packing
-from distir.runtime.pieces import assemble, index_of, part_of
-from distir.runtime.simulator import Traffic, simulate
-from distir.runtime.verify import meetings, verify_meetings
+from distir.runtime.shards import assemble, index_of, part_of
+from distir.runtime.simulator import RankTraffic, simulate
+from distir.runtime.verify import comm_sites, verify_comm_sites
 
 SUM = comm("all_reduce", group=(0, 1), reduce="sum")
 
@@ -29,7 +29,7 @@ def recv(peer):
 
 
 def verify_ranks(graphs):
-    verify_meetings({rank: list(meetings(block, rank)) for rank, block in graphs.items()})
+    verify_comm_sites({rank: list(comm_sites(block, rank)) for rank, block in graphs.items()})
 
 
 def verify(ranks):
@@ -54,9 +54,9 @@ def test_each_kind_of_op_is_counted():
     assert result.shards[2]["y"].tolist() == [6, 9]
     ring = 11  # 2 * 2/3 of 8 bytes, rounded up
     assert result.traffic == {
-        0: Traffic(3, ring + 8, ring + 8),
-        1: Traffic(2, ring, ring + 8),
-        2: Traffic(3, ring + 16, ring),
+        0: RankTraffic(3, ring + 8, ring + 8),
+        1: RankTraffic(2, ring, ring + 8),
+        2: RankTraffic(3, ring + 16, ring),
     }
 
 

@@ -50,8 +50,8 @@ def test_constructors_verify():
     line = Layout(Mesh([0, 1]), ((0,),))
     with pytest.raises(VerifyException, match="cannot hold"):
         TensorDistAttr(line.mesh)
-    with pytest.raises(VerifyException, match="does not fit"):
-        DistTensorType((Tensor((2, 2)), line))
+    with pytest.raises(VerifyException, match="cannot split dimension 0 of a tensor that has 0"):
+        DistTensorType(builtin.ArrayAttr([]), builtin.f32, *tensor_type((2,), "float32", line).parameters[2:])
     with pytest.raises(LayoutError, match="does not fit"):
         tensor_type((2, 2), "float32", line)
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import distir
+from distir.dialects.syntax.mlir_parser import parse_fragment
 from distir.errors import FormatError
-from distir.formats.mlir import parse_fragment, parse_mlir
+from distir.formats.mlir import parse_mlir
 
 LITERALS = [
     ("f64", "0xFFF0000000000000", -inf),

@@ -13,10 +13,11 @@ from xdsl.ir import Operation
 import distir
 from distir.dialects.attributes import OpDist, attribute_of, value_of
 from distir.dialects.naming import create_op, locate, pir_name
+from distir.dialects.syntax.mlir_parser import new_context
 from distir.dialects.types import describe, tensor_type
 from distir.errors import FormatError
-from distir.formats import pir_parser
-from distir.formats.mlir import new_context, parse_mlir
+from distir.formats.mlir import parse_mlir
+from distir.formats.pir import parser as pir_parser
 from distir.graph.nodes import Rounded, Word
 from distir.layout import Layout, Mesh
 from distir.limits import MAX_NESTING

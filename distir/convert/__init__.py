@@ -1,0 +1,1 @@
+"""Conversion between xDSL modules and the plain-Python graph."""

@@ -1,0 +1,1 @@
+"""What conversion needs for functions, and for the ops of upstream MLIR and of host compilers."""

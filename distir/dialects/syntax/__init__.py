@@ -1,0 +1,1 @@
+"""How attributes and types are spelled and read, in pir text and in MLIR syntax."""

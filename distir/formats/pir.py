@@ -1,6 +1,0 @@
-"""PIR text, as PaddlePaddle prints it."""
-
-from distir.formats.pir_parser import parse
-from distir.formats.pir_printer import format_attribute, to_pir
-
-__all__ = ["format_attribute", "parse", "to_pir"]

@@ -1,0 +1,1 @@
+"""The entries of Paddle's ops, in a file for each family."""

@@ -1,0 +1,1 @@
+"""The entries of `prim`, the neutral ops that expansions and passes emit."""

@@ -1,0 +1,1 @@
+"""The entries of upstream MLIR's ops: `arith`, `math`, `linalg` and `tensor`."""

@@ -1,0 +1,1 @@
+"""`distir check`, which compares the ranks with one device."""

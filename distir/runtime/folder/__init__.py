@@ -1,0 +1,1 @@
+"""Partitioned folders: writing them whole, and reading them back."""

@@ -1,0 +1,1 @@
+"""Running ops on Paddle's own kernels."""

@@ -1,0 +1,1 @@
+"""The Python entry points that run several passes: `partition` and `check_op`."""

@@ -1,0 +1,289 @@
+"""Traces a layout back, one mesh axis at a time, to the nearest thing that binds it."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum, auto
+from functools import cache
+from typing import NamedTuple
+
+from distir.dialects.naming import locate, pir_name
+from distir.errors import Location
+from distir.graph.control_flow import ControlFlow
+from distir.graph.nodes import (
+    FETCH,
+    INPUT_NAMES,
+    OUTPUT_NAMES,
+    PYLAYER,
+    RESHARD,
+    SHARD_TENSOR,
+    Node,
+    Value,
+    leaves,
+    port,
+)
+from distir.layout import Layout, Partial, Placement, Replicate, Shard
+
+from ..plan import Plan
+from ..signatures import Signatures
+
+
+class CauseKind(Enum):
+    """What can be behind a layout."""
+
+    INPUT = auto()
+    OUTPUT = auto()
+    FETCH = auto()
+    STATE = auto()
+    WRITTEN = auto()
+    """A `shard_tensor` or `reshard`, or a type that `keep` binds."""
+    EXACT = auto()
+    """An op that looks at the ranks' own pieces."""
+    CONDITION = auto()
+    NO_RULE = auto()
+    RULE = auto()
+    """An op's rule does not let the earlier placement through."""
+    PLACED = auto()
+    FREE_INPUT = auto()
+    FREE_OUTPUT = auto()
+    SEARCH = auto()
+
+
+class Site(NamedTuple):
+    """An op of the source program, and the name of the input or output that it is."""
+
+    op: str = ""
+    name: str = ""
+    location: Location | None = None
+
+
+class Cause(NamedTuple):
+    """`through` is the op that needs a tensor whole because `site` splits its other tensors."""
+
+    force: CauseKind
+    site: Site = Site()
+    layout: Layout | None = None
+    through: Site = Site()
+
+
+class _Flow(NamedTuple):
+    node: Node
+    takes: list[Value]
+    gives: list[Value]
+
+
+_Roots = list[tuple[Value, Cause]]
+_CHOSEN = Cause(CauseKind.SEARCH)
+_PORT_NAMES = INPUT_NAMES | OUTPUT_NAMES
+
+
+class Causes:
+    """Each question costs one breadth-first pass over the program, whose answers serve every value."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._signatures = plan, Signatures()
+        self._sources = {node.origin: node for node in plan.source.walk() if node.origin}
+        self._flows: list[_Flow] = []
+        self._bound: _Roots = self._written()
+        self._unbound: _Roots = []
+        self._needed_whole: _Roots = []
+        self._placements = cache(lambda layout: layout.placements)
+        self._split, self._whole, self._mesh = cache(self._splits), cache(self._wholes), cache(self._meshes)
+        self._ports()
+        for node in plan.propagated.walk():
+            if node.blocks:
+                self._control_flow(node)
+            elif node.name not in _PORT_NAMES:
+                self._op(node)
+        # An input's own annotation comes first, and any other annotation in program order.
+        self._bound.sort(key=lambda root: root[1].force is not CauseKind.INPUT)
+
+    def site(self, node: Node) -> Site:
+        """The source op that a node of the propagated program stems from."""
+        node = self._sources.get(node.origin, node)
+        name = node.attrs[_PORT_NAMES[node.name]] if node.name in _PORT_NAMES else ""
+        return Site(node.name, name, node.location)
+
+    def of_placement(self, value: Value, axis: int) -> Cause:
+        """Why a value is split or pending along an axis or else, looking ahead, who needs it whole."""
+        found = self._split(axis) if self._is_split(value, axis) else self._whole(axis)
+        return found.get(value, _CHOSEN)
+
+    def of_mesh(self, value: Value) -> Cause:
+        return self._mesh().get(value, _CHOSEN)
+
+    def lacks_rule(self, node: Node) -> bool:
+        """A rule may cover some uses of an op and not others."""
+        if node.name not in self._plan.fallbacks or node.mesh is None:
+            return False
+        is_local = any(value.layout is None for value in leaves(node.results))
+        return not is_local and self._signatures.of(node, node.mesh).rule is None
+
+    def of_timing(self, user: Node, value: Value, earlier: Placement, parts: int) -> Cause | None:
+        """Whether an op's rule or the search keeps an operand from lying as it did along one axis."""
+        if user.blocks or user.name in _PORT_NAMES or user.name.startswith("dist_op.") or not user.mesh:
+            return None
+        signature, at = self._signatures.of(user, user.mesh), leaves(user.operands).index(value)
+        factors = signature.factors
+        if signature.rule is None:
+            return None
+        if isinstance(earlier, Shard):
+            factor = factors.operands[at][earlier.dim]
+            could_stay = factor >= 0 and factors.units[factor] % parts == 0
+        else:
+            passed = [Partial(reduction) for reduction, members in factors.linear if at in members]
+            could_stay = earlier in passed or at in factors.addends
+        return _CHOSEN if could_stay else Cause(CauseKind.RULE, self.site(user))
+
+    def _written(self) -> _Roots:
+        """Annotations leave no op behind: each is the version of its tensor that has its layout."""
+        source, first = self._plan.source, dict[Value | None, Value]()
+        outputs = {port(node): node for node in source.outputs().values()}
+        asked: dict[tuple[Value | None, Layout | None], Cause] = {}
+        for node in source.walk():
+            is_annotation = node.name in (RESHARD, SHARD_TENSOR)
+            if is_annotation or self._plan.keep:
+                for value in leaves(node.results):
+                    if is_annotation:
+                        first[value] = first.get(operand := leaves(node.operands)[0], operand)
+                    if (
+                        node.name == SHARD_TENSOR
+                        and value in outputs
+                        and outputs[value].location == node.location
+                    ):
+                        self._sources[node.origin] = outputs[value]  # how `annotate` binds an output
+                    elif value.layout and node.name not in _PORT_NAMES:
+                        cause = Cause(CauseKind.WRITTEN, self.site(node), value.layout)
+                        asked.setdefault((first.get(value, value), value.layout), cause)
+        return [
+            (value, asked[key])
+            for node in (self._plan.propagated.walk() if asked else ())
+            for value in leaves([*node.results, *(block.args for block in node.blocks)])
+            if (key := (first.get(value.source, value.source), value.layout)) in asked
+        ]
+
+    def _ports(self) -> None:
+        source, program = self._plan.source, self._plan.propagated
+        inputs, outputs = source.inputs(), source.outputs()
+        updated = {port(node): name for name, node in source.state().items()}
+
+        def add(node: Node, force: CauseKind, site: Site) -> None:
+            is_free = force in (CauseKind.FREE_INPUT, CauseKind.FREE_OUTPUT)
+            value = port(node)
+            (self._unbound if is_free else self._bound).append((value, Cause(force, site, value.layout)))
+
+        sites = {
+            name: self.site(node)._replace(location=_annotated_at(node)) for name, node in inputs.items()
+        }
+        for name, node in program.inputs().items():
+            add(node, CauseKind.INPUT if port(inputs[name]).layout else CauseKind.FREE_INPUT, sites[name])
+        for name, node in program.state().items():
+            add(node, CauseKind.STATE, sites[name])
+        for name, node in program.outputs().items():
+            given = port(outputs[name])
+            typed = (leaves(outputs[name].results) or [given])[0].layout
+            if node.name == FETCH and (typed is None or typed.is_replicated):
+                add(node, CauseKind.FETCH, self.site(node))
+            elif typed:
+                add(node, CauseKind.OUTPUT, self.site(node))
+            elif given in updated:
+                add(node, CauseKind.STATE, sites[updated[given]])
+            else:
+                add(node, CauseKind.FREE_OUTPUT, self.site(node))
+
+    def _op(self, node: Node) -> None:
+        takes, gives = (
+            [value for value in leaves(slots) if value.layout] for slots in (node.operands, node.results)
+        )
+        if node.name.startswith("dist_op.") and node.name != RESHARD:
+            self._bound += [(v, Cause(CauseKind.EXACT, self.site(node), v.layout)) for v in takes + gives]
+            return
+        self._flows.append(_Flow(node, takes, gives))
+        if self.lacks_rule(node):
+            self._needed_whole += [(value, Cause(CauseKind.NO_RULE, self.site(node))) for value in takes]
+
+    def _control_flow(self, node: Node) -> None:
+        flow = ControlFlow(node)
+        if node.name != PYLAYER:
+            cause = Cause(CauseKind.CONDITION, self.site(node))
+            self._needed_whole += [(value, cause) for value in flow.controls + flow.conditions]
+        for result, sources, arguments in flow.edges():
+            if result.layout:
+                self._flows.append(_Flow(node, sources, [result, *arguments]))
+
+    def _placement(self, value: Value, axis: int) -> Placement:
+        placements: tuple[Placement, ...] = self._placements(value.layout)
+        return placements[axis] if axis < len(placements) else Replicate()
+
+    def _is_split(self, value: Value, axis: int) -> bool:
+        return not isinstance(self._placement(value, axis), Replicate)
+
+    def _unbroken(self, axis: int | None) -> Iterator[_Flow]:
+        """All flows but the reshards that change the mesh, or what happens along an axis."""
+        for flow in self._flows:
+            if flow.node.name == RESHARD:
+                ends = flow.takes + flow.gives
+                if len({value.layout and value.layout.mesh for value in ends}) > 1:
+                    continue
+                if axis is not None and len({self._placement(value, axis) for value in ends}) > 1:
+                    continue
+            yield flow
+
+    def _splits(self, axis: int) -> dict[Value, Cause]:
+        """An op gives an axis one role, so its tensors that are split along it are so for one reason."""
+        groups = [[v for v in f.takes + f.gives if self._is_split(v, axis)] for f in self._unbroken(axis)]
+        tiers = [self._bound, [root for root in self._unbound if root[1].force is CauseKind.FREE_INPUT]]
+        return _nearest(tiers, zip(groups, groups))
+
+    def _wholes(self, axis: int) -> dict[Value, Cause]:
+        """Replicas can be sliced for nothing, so a later need forces them, never an earlier annotation."""
+        needs = [root for root in self._bound if root[1].force is not CauseKind.INPUT] + self._needed_whole
+        links = []
+        for node, takes, gives in self._unbroken(axis):
+            split = [value for value in takes + gives if self._is_split(value, axis)]
+            if not split:
+                links.append((gives, takes))
+            elif whole := [value for value in takes if value not in split]:
+                cause = self.of_placement(split[0], axis)._replace(through=self.site(node))
+                needs += [(value, cause) for value in whole]
+        return _nearest(
+            [needs, [root for root in self._unbound if root[1].force is CauseKind.FREE_OUTPUT]], links
+        )
+
+    def _meshes(self) -> dict[Value, Cause]:
+        flows = list(self._unbroken(None))
+        groups = [flow.takes + flow.gives for flow in flows]
+        placed = [
+            (value, Cause(CauseKind.PLACED, self.site(flow.node)))
+            for flow, group in zip(flows, groups)
+            if flow.node.name != RESHARD and (source := self._sources.get(flow.node.origin)) and source.mesh
+            for value in group
+        ]
+        annotated = [root for root in self._bound if root[1].force not in (CauseKind.FETCH, CauseKind.STATE)]
+        return _nearest([annotated, placed], zip(groups, groups))
+
+
+def _annotated_at(node: Node) -> Location | None:
+    """Where an input gets its layout: at the `shard_tensor` that was folded into it, if there was one."""
+    uses = node.origin.results[0].uses if node.origin else ()
+    places = [locate(use.operation) for use in uses if pir_name(use.operation) == SHARD_TENSOR]
+    return min(filter(None, places), default=node.location)
+
+
+def _nearest(tiers: Sequence[_Roots], links: Iterable[tuple[list[Value], list[Value]]]) -> dict[Value, Cause]:
+    """For each value the nearest root of the first tier that reaches it. A link joins all its ends."""
+    onward: dict[Value, list[list[Value]]] = {}
+    for starts, ends in links:
+        waiting = list(ends)
+        for value in starts:
+            onward.setdefault(value, []).append(waiting)
+    found: dict[Value, Cause] = {}
+    for roots in tiers:
+        queue = deque(roots)
+        while queue:
+            value, cause = queue.popleft()
+            if value not in found:
+                found[value] = cause
+                for waiting in onward.get(value, ()):
+                    queue.extend((end, cause) for end in waiting)
+                    waiting.clear()  # crossed once, so that an op with many operands stays cheap
+    return found

@@ -1,0 +1,41 @@
+"""dist-lower: one rank's program, with local shapes and `comm` ops."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from distir.convert.from_xdsl import read
+from distir.convert.legalize import default_target, legalize
+from distir.convert.to_xdsl import rewrite
+from distir.errors import CompileError
+
+from ..options import MEMORY, stored_size
+from ..verify import verify_layouts
+from .rank import Lowering, meshes_of, ranks_of
+from .work import Work
+
+
+@dataclass(frozen=True)
+class LowerPass(ModulePass):
+    """Needs a boxed module. Leaves one rank's program, with nothing of the dist dialect in it, and with the
+    ops of `target` in place of `prim` ops."""
+
+    name = "dist-lower"
+
+    rank: int = 0
+    target: str | None = None
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        boxed = read(op)
+        verify_layouts(boxed)
+        lowering, memory = Lowering(boxed, self.rank), stored_size(boxed, MEMORY)
+        if self.rank not in ranks_of(meshes_of(boxed)):
+            raise CompileError(f"rank {self.rank} is on none of the program's meshes")
+        if memory is not None and (peak := Work(lowering.program, lowering.by_rank).peak_bytes) > memory:
+            raise CompileError(
+                f"rank {self.rank} would hold {peak:,} bytes, but the module was planned for {memory:,}: "
+                "run dist-box and dist-fuse with no options of their own"
+            )
+        rewrite(op, legalize(lowering.program, self.target or default_target(boxed)))

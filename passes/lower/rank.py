@@ -1,0 +1,220 @@
+"""Builds one rank's program from a boxed one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from distir.errors import CompileError
+from distir.graph.nodes import (
+    DATA,
+    DIST_RESHAPE,
+    FROM_LOCAL,
+    REINTERPRETING,
+    RESHARD,
+    SHARD_TENSOR,
+    STEP,
+    TO_LOCAL,
+    Block,
+    Node,
+    Value,
+    is_constant,
+    leaves,
+    pruned,
+)
+from distir.layout import DYNAMIC, Layout, Mesh, Tensor
+from distir.layout.tensor import shapes_agree
+from distir.ops.analysis import call_of, infer, rule_of
+from distir.ops.builder import NodeBuilder
+from distir.ops.entry import Changes, changed_attrs
+from distir.ops.registry import lookup
+from distir.planning.step import Step
+
+from ..box import steps_of
+from ..dynamic_shapes import DynamicSizes, Size
+from ..signatures import types_of
+from ..verify import mesh_of
+from .steps import LocalStep, local_step
+
+StepAttrs = Callable[[int], Mapping[str, Any]]
+
+
+class Lowering:
+    """One rank's `program`, in `prim` and `comm` ops besides the source's own.
+
+    Ranks with the same meshes and local shapes share it, but for the attributes of the nodes in `by_rank`.
+    For each of those it has the function that gives any such rank's attributes.
+    """
+
+    def __init__(self, boxed: Block, rank: int) -> None:
+        self.rank = rank
+        self.by_rank: dict[Node, StepAttrs] = {}
+        self._values: dict[Value, Value] = {}
+        self._tensors: dict[tuple[Tensor, Layout | None], Tensor] = {}
+        self._localized: dict[tuple[Any, ...], tuple[Mapping[str, Any], Changes]] = {}
+        self._steps: dict[tuple[Any, ...], tuple[LocalStep | None, StepAttrs]] = {}
+        self._superseded: set[Value] = set()
+        self._sizes = DynamicSizes()
+        self._any_dynamic = False
+        nodes = pruned(self._block(boxed).nodes, (), self._is_superseded)
+        self.program = Block(nodes, module=boxed.module, function=boxed.function)
+
+    def _is_superseded(self, node: Node) -> bool:
+        return not node.operands and is_constant(node) and node.results[0] in self._superseded
+
+    def _is_here(self, value: Value) -> bool:
+        return value.layout is None or self.rank in value.layout.mesh
+
+    def _define(self, value: Value) -> Value:
+        tensor = self._tensors.get(key := (value.tensor, value.layout))
+        if tensor is None:
+            shape = value.layout.local_shape(value.shape, self.rank) if value.layout else value.shape
+            tensor = self._tensors[key] = value.tensor._replace(shape=shape)
+            self._any_dynamic = self._any_dynamic or DYNAMIC in shape
+        local = self._values[value] = Value(tensor, None, value.opaque, value)
+        return local
+
+    def _here(self, values: Sequence[Value]) -> list[Value]:
+        return [self._values[value] for value in values if self._is_here(value)]
+
+    def _block(self, block: Block) -> Block:
+        args = [self._define(arg) for arg in block.args if self._is_here(arg)]
+        nodes: list[Node] = []
+        guarded: set[frozenset[Size]] = set()
+        for node in block.nodes:
+            if self._any_dynamic:
+                self._guard(node, guarded, nodes)
+            if node.name == STEP:
+                self._step(node, nodes)
+            elif node.name in (RESHARD, SHARD_TENSOR):
+                raise CompileError(f"{node.name} cannot be lowered: run dist-box first", node.location)
+            elif node.name in REINTERPRETING or node.name in (TO_LOCAL, FROM_LOCAL):
+                self._reinterpret(node, nodes)
+            elif self.rank not in (node.mesh or mesh_of(node)):
+                continue
+            elif node.blocks:
+                operands, blocks = self._here(leaves(node.operands)), list(map(self._block, node.blocks))
+                results = [self._define(value) for value in leaves(node.results) if self._is_here(value)]
+                nodes.append(
+                    Node(node.name, operands, results, node.attrs, None, node.origin, node.location, blocks)
+                )
+            else:
+                self._compute(node, nodes)
+        return Block(nodes, args, self._here(block.yields))
+
+    def _guard(self, node: Node, guarded: set[frozenset[Size]], nodes: list[Node]) -> None:
+        """A dynamic size may turn out to be 1, and shards of it would then broadcast wrongly."""
+        for places in self._sizes.follow(node):
+            sizes, (first, dim) = frozenset(map(self._sizes.size, places)), places[0]
+            is_split = first.layout and first.layout.dims[dim]
+            if is_split and sizes not in guarded and all(self._is_here(value) for value, _ in places):
+                guarded.add(sizes)
+                shards, dims = zip(*((self._values[value], dim) for value, dim in places))
+                nodes.append(Node("prim.same_size", shards, [], {"dims": dims}, location=node.location))
+
+    def _compute(self, node: Node, nodes: list[Node]) -> None:
+        given, made = leaves(node.operands), leaves(node.results)
+        try:
+            operands, results = [self._values[value] for value in given], list(map(self._define, made))
+        except KeyError:
+            raise CompileError(
+                f"{node.name} has an operand on another mesh: run dist-propagate first", node.location
+            ) from None
+        local = node.on(operands, results, None)
+        if node.name == DATA:
+            if node.attrs.get("shape") != results[0].shape:
+                local.attrs = {**node.attrs, "shape": results[0].shape}
+        elif made and made[0].layout is None:
+            if any(a.shape != b.shape for a, b in zip(given, operands)):
+                _follow_short_shards(local)
+        elif (entry := lookup(node.name)) and entry.localize and any(map(_is_split, given + made)):
+            self._localize(node, local, entry.localize, nodes)
+        nodes.append(local)
+
+    def _localize(
+        self, node: Node, local: Node, localize: Callable[..., Mapping[Any, Any]], nodes: list[Node]
+    ) -> None:
+        key = (node.name, id(node.attrs), *types_of(node), *types_of(local))
+        if key not in self._localized:
+            changes = localize(call_of(node), call_of(local))
+            self._localized[key] = changed_attrs(node.attrs, changes), changes
+        local.attrs, changes = self._localized[key]
+        self._superseded.update(leaves(slot for at, slot in enumerate(local.operands) if at in changes))
+        builder = NodeBuilder()
+        local.operands = builder.changed(local.operands, changes)
+        nodes += builder.nodes
+
+    def _step(self, node: Node, nodes: list[Node]) -> None:
+        pairs = steps_of(node)
+        steps, tensors = [step for step, _ in pairs], [tensor for _, tensor in pairs]
+        operands, results = leaves(node.operands), leaves(node.results)
+        if (key := tuple(pairs)) not in self._steps:
+            self._steps[key] = local_step(steps, tensors, self.rank), partial(_step_attrs, steps, tensors)
+        action, attrs = self._steps[key]
+        if action is None or not action.gives:
+            self._values.update(
+                (new, self._values[old]) for old, new in zip(operands, results) if old in self._values
+            )
+        if action is None:
+            return
+        if action.takes and not all(value in self._values for value in operands):
+            raise CompileError("an operand is on another mesh: run dist-propagate first", node.location)
+        taken = [self._values[value] for value in operands] if action.takes else []
+        given = list(map(self._define, results)) if action.gives else []
+        nodes.append(Node(action.name, taken, given, action.attrs, None, None, node.location))
+        self.by_rank[nodes[-1]] = attrs
+
+    def _reinterpret(self, node: Node, nodes: list[Node]) -> None:
+        """The rank's shard stays as it is, but for the shape that a `dist_reshape` gives it."""
+        meshes = [value.layout.mesh for value in leaves([*node.operands, *node.results]) if value.layout]
+        if not any(self.rank in mesh for mesh in meshes):
+            return
+        shards = [self._values[v] for v in leaves(node.operands) if self._is_here(v) and v in self._values]
+        results = [value for value in leaves(node.results) if self._is_here(value)]
+        if len(shards) != 1 or len(results) != 1:
+            raise CompileError(f"{node.name} does not give rank {self.rank} one shard for one", node.location)
+        (shard,), (result,) = shards, results
+        wanted = self._define(result)
+        if result.layout is None or shapes_agree(shard.shape, wanted.shape):
+            self._values[result] = shard
+        elif node.name == DIST_RESHAPE and (
+            DYNAMIC in shard.shape or shard.tensor.size == wanted.tensor.size
+        ):
+            nodes.append(
+                Node("prim.reshape", [shard], [wanted], {"shape": wanted.shape}, location=node.location)
+            )
+        else:
+            raise CompileError(
+                f"{node.name}: rank {self.rank} holds {shard.tensor}, but needs {wanted.tensor}",
+                node.location,
+            )
+
+
+def _step_attrs(steps: Sequence[Step], tensors: Sequence[Tensor], rank: int) -> Mapping[str, Any]:
+    action = local_step(steps, tensors, rank)
+    assert action is not None  # ranks on the same meshes run the same op
+    return action.attrs
+
+
+def _is_split(value: Value) -> bool:
+    return value.layout is not None and any(value.layout.dims)
+
+
+def _follow_short_shards(node: Node) -> None:
+    """An op on a rank's own tensors is typed for the largest shard; a short one needs its true types."""
+    call = call_of(node)
+    if rule := rule_of(replace(call, results=None)):
+        for slot, implied in zip(node.results, infer(call, rule)):
+            for value, tensor in zip(leaves([slot]), leaves([implied])):
+                value.tensor = Tensor(tensor.shape, value.dtype)
+
+
+def ranks_of(meshes: Sequence[Mesh]) -> tuple[int, ...]:
+    """All ranks of some meshes, in order."""
+    return tuple(sorted({rank for mesh in meshes for rank in mesh.ids}))
+
+
+def meshes_of(boxed: Block) -> list[Mesh]:
+    """The meshes that a program uses, in the order in which it meets them."""
+    meshes = [v.layout.mesh for node in boxed.walk() for v in leaves(node.results) if v.layout]
+    return list(dict.fromkeys(meshes + [node.mesh for node in boxed.walk() if node.mesh]))

@@ -1,0 +1,75 @@
+"""What a plan costs, counted from its programs."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from distir.graph.nodes import STEP, Block
+from distir.planning.cost import CostModel
+from distir.planning.traffic import step_channel, step_traffic
+
+from ..box import steps_of
+
+
+@dataclass(frozen=True, order=True)
+class Load:
+    """One rank's share. The ops inside branches and loops count once each."""
+
+    collectives: int
+    received_bytes: int
+    sent_bytes: int
+    flops: int
+    peak_bytes: int
+    seconds: float
+
+
+def busiest_rank(loads: Mapping[int, Load]) -> int:
+    """The rank that takes longest."""
+    return max(loads, key=lambda rank: (loads[rank].seconds, loads[rank]))
+
+
+@dataclass(frozen=True)
+class Report(Load):
+    """The load of the rank that takes longest, but with the highest peak of any rank."""
+
+    fallbacks: tuple[str, ...]
+
+    @classmethod
+    def of(cls, loads: Mapping[int, Load], fallbacks: Sequence[str]) -> "Report":
+        busiest = loads[busiest_rank(loads)]
+        peak = max(load.peak_bytes for load in loads.values())
+        return cls(**asdict(busiest) | {"peak_bytes": peak}, fallbacks=tuple(sorted(fallbacks)))
+
+    def __str__(self) -> str:
+        text = (
+            f"busiest rank: {self.collectives} collectives, {self.received_bytes:,} bytes received, "
+            f"{self.flops:,} flops, {self.seconds:.3g} s modelled; peak {self.peak_bytes:,} bytes"
+        )
+        return (
+            f"{text}\nrun on replicas, for want of a rule: {', '.join(self.fallbacks)}"
+            if self.fallbacks
+            else text
+        )
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def traffic_of(boxed: Block, ranks: Sequence[int], cost: CostModel) -> list[tuple[int, int, int, float]]:
+    """Each rank's collectives, bytes received, bytes sent, and the seconds that they take."""
+    counts, seconds = np.zeros((3, len(ranks)), np.int64), np.zeros(len(ranks))
+    known = np.array(ranks)
+    for pairs, times in Counter(tuple(steps_of(n)) for n in boxed.walk() if n.name == STEP).items():
+        moved = np.zeros_like(counts)
+        for step, tensor in pairs:
+            traffic = step_traffic(step, tensor)
+            at = np.searchsorted(known, traffic.ranks)
+            moved[0, at] = np.maximum(moved[0, at], traffic.collectives)
+            moved[1, at] += traffic.received
+            moved[2, at] += traffic.sent
+        counts += times * moved
+        seconds += times * step_channel(pairs[0][0], cost).seconds(moved[0], moved[1])
+    return list(zip(*counts.tolist(), seconds.tolist()))

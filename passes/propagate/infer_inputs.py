@@ -1,0 +1,98 @@
+"""Gives each unannotated input the sharding that reaches it along shared factors."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+
+from distir.graph.control_flow import ControlFlow
+from distir.graph.nodes import OUTPUT_NAMES, SHARD_TENSOR, Block, Node, Value, leaves, port
+from distir.layout import DYNAMIC, Layout, Mesh
+from distir.ops.registry import lookup
+from distir.planning.choices import Chooser
+from distir.planning.factors import Factors
+
+from ..signatures import Signatures
+from .assign_meshes import MeshAssignment
+
+Axes = tuple[int, ...]
+
+
+class _Tie:
+    """Tensors whose dimensions share factors, and the axes that have reached those factors so far."""
+
+    def __init__(self, factors: Factors, values: list[Value], mesh: Mesh) -> None:
+        self.factors, self.values, self.mesh = factors, values, mesh
+        self.dims = factors.operands + factors.results
+        self.split = factors.unsplit
+
+    def accept(self, factor: int, axes: Axes) -> bool:
+        before = self.split
+        if factor >= 0:
+            self.split = self.factors.widened(self.mesh, before, factor, axes)
+        return self.split != before
+
+
+def infer_inputs(
+    program: Block, assignment: MeshAssignment, signatures: Signatures, bound: Mapping[Value, Layout]
+) -> dict[Value, Layout]:
+    """A layout for every input. Shardings travel breadth first, so the nearest annotation wins."""
+    inputs = [port(node) for node in program.inputs().values()]
+    reached: dict[Value, list[Axes]] = {value: [()] * value.ndim for value in inputs if value not in bound}
+    ties: dict[Value, list[tuple[_Tie, int]]] = {}
+    if not reached:
+        return {value: bound[value] for value in inputs}
+    for node in program.walk():
+        for tie in _ties(node, assignment, signatures):
+            for at, value in enumerate(tie.values):
+                ties.setdefault(value, []).append((tie, at))
+    queue = deque(
+        (value, layout.mesh, dim, axes)
+        for value, layout in bound.items()
+        for dim, axes in enumerate(layout.dims)
+        if axes
+    )
+    while queue:
+        value, mesh, dim, axes = queue.popleft()
+        for tie, at in ties.get(value, ()):
+            if tie.mesh != mesh or not tie.accept(factor := tie.dims[at][dim], axes):
+                continue
+            for other, dims in zip(tie.values, tie.dims):
+                if factor in dims and other not in bound and assignment.home.get(other) == mesh:
+                    there, held = dims.index(factor), reached.setdefault(other, [()] * other.ndim)
+                    fits = other.shape[there] == DYNAMIC or other.shape[there] >= mesh.parts(axes)
+                    if fits and not held[there] and not any(a in taken for taken in held for a in axes):
+                        held[there] = axes
+                        queue.append((other, mesh, there, axes))
+    layouts = {v: bound.get(v) or Layout(assignment.home[v], tuple(reached[v])) for v in inputs}
+    for weight, state in _optimizer_state(program):
+        like = bound.get(weight) or layouts.get(weight)
+        if like and state in reached and state.shape == weight.shape and assignment.home[state] == like.mesh:
+            layouts[state] = Layout(like.mesh, like.dims)
+    return layouts
+
+
+def _optimizer_state(program: Block) -> Iterator[tuple[Value, Value]]:
+    """Each tensor of an optimizer's state, after its weight."""
+    for node in program.walk():
+        if (entry := lookup(node.name)) and entry.optimizer_state:
+            for weight in leaves(node.operands[:1]):
+                yield from ((weight, v) for v in leaves(node.operands[at] for at in entry.optimizer_state))
+
+
+def _ties(node: Node, assignment: MeshAssignment, signatures: Signatures) -> list[_Tie]:
+    mesh, operands, results = assignment.mesh.get(node), leaves(node.operands), leaves(node.results)
+    if mesh is None or node in assignment.local_nodes or not (operands or node.blocks):
+        return []
+    if node.blocks:
+        edges = ControlFlow(node).edges()
+        same = [(value, edge.result) for edge in edges for value in edge.sources + edge.arguments]
+    elif node.name == SHARD_TENSOR or node.name in OUTPUT_NAMES:
+        same = list(zip(operands, results))
+    elif node.name.startswith("dist_op."):
+        return []
+    else:
+        return [_Tie(signatures.of(node, mesh).factors, operands + results, mesh)]
+    return [
+        _Tie(Chooser.carrying(b.tensor, assignment.home[b], False).factors, [a, b], assignment.home[b])
+        for a, b in same
+        if a.ndim == b.ndim
+    ]

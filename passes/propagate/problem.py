@@ -1,0 +1,394 @@
+"""States a program as a search problem, and writes the program that a solution describes."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import NamedTuple
+
+from distir.errors import CompileError
+from distir.graph.control_flow import LOOPS, Carried, ControlFlow
+from distir.graph.nodes import (
+    FETCH,
+    FROM_LOCAL,
+    INPUT_NAMES,
+    OUTPUT_NAMES,
+    REINTERPRETING,
+    RESHARD,
+    SCF_FOR,
+    SCF_IF,
+    SHARD_TENSOR,
+    TO_LOCAL,
+    VIEWING,
+    Block,
+    Node,
+    Value,
+    Word,
+    leaves,
+    port,
+    uses,
+)
+from distir.layout import Layout, Mesh, Tensor
+from distir.ops.analysis import ignores_by_products, is_paddle_collective
+from distir.ops.rule_helpers import is_bounded
+from distir.planning.choices import Bound, Chooser
+from distir.planning.cost import CostModel
+from distir.planning.factors import Split
+from distir.planning.search import Edge, Problem
+
+from ..signatures import Signature, Signatures
+from .assign_meshes import MeshAssignment
+from .infer_inputs import infer_inputs
+from .insert_reshards import Emitter, Policy, expansion_seconds
+from .widen_sums import widen_sums
+
+ASSUMED_TRIPS = 16
+"""How often a loop's body is taken to run."""
+KEPT_TYPE_DEPTH = 10
+"""A change to a kept type is priced as if this many loops deep, so the op gives that type if it can."""
+INPUT_MEMORY_WEIGHT = 8
+"""How much more an input weighs as memory than an intermediate, which is soon freed."""
+
+Action = Callable[["_Writing"], object]
+
+
+class _Source(NamedTuple):
+    variable: int
+    result: int
+    loops: int
+
+
+class _Use(NamedTuple):
+    variable: int
+    operand: int
+    written: bool
+
+
+class _Writing(NamedTuple):
+    emitter: Emitter
+    problem: Problem
+    splits: Sequence[Split]
+
+    def layouts(self, variable: int) -> tuple[list[Layout], list[Layout]]:
+        return self.problem.choosers[variable].layouts(self.splits[variable])
+
+    def layout(self, variable: int | None) -> Layout | None:
+        """The layout of a variable that stands for one tensor; None for a rank's own tensor."""
+        return None if variable is None else self.layouts(variable)[0][0]
+
+
+class ShardingProblem:
+    """A program as a search problem. One walk makes both the variables and the actions that emit the ops."""
+
+    def __init__(self, program: Block, cost: CostModel, *, auto: bool = False, keep: bool = False) -> None:
+        self.program, self.cost, self.keep = program, cost, keep
+        self.problem, self.signatures, self.assignment = Problem(), Signatures(), MeshAssignment(program)
+        self.fallbacks: dict[str, Node] = {}
+        self._used = {value for node in program.nodes for value in uses(node)}
+        self._sources: dict[Value, _Source] = {}
+        self._uses: dict[Value, list[_Use]] = {}
+        self._hubs: dict[tuple[Value, Mesh], int] = {}
+        self._input_variables: dict[str, int] = {}
+        self._state_of = {port(node): name for name, node in program.state().items()}
+        self._bounded: set[Value] = set()
+        """The results of bounded ops."""
+        self._by_products: dict[Value, Node] = {}
+        self._loops = 0
+        self._bound, self._carrying = cache(_bound), cache(Chooser.carrying)
+        self._choosers: dict[tuple[object, ...], Chooser] = {}
+        bound = self._annotations()
+        self._input_layouts = (
+            bound if auto else infer_inputs(program, self.assignment, self.signatures, bound)
+        )
+        self._actions = self._block(program)
+        self._connect()
+
+    def write(self, splits: Sequence[Split], policy: Policy) -> Block:
+        emitter = Emitter(policy, self.signatures, self.assignment.constants | self._by_products)
+        writing = _Writing(emitter, self.problem, splits)
+        emitter.hubs = {key: writing.layouts(variable)[0][0] for key, variable in self._hubs.items()}
+        for action in self._actions:
+            action(writing)
+        return widen_sums(replace(self.program, nodes=emitter.finish(), mesh=None), policy.strict)
+
+    @cached_property
+    def _read(self) -> set[Value]:
+        """The values whose elements some op may read."""
+        return {
+            value for node in self.program.walk() if not ignores_by_products(node) for value in uses(node)
+        }
+
+    @cached_property
+    def _viewed(self) -> set[Value]:
+        return {
+            value for node in self.program.walk() if node.name in VIEWING for value in leaves(node.operands)
+        }
+
+    def _annotations(self) -> dict[Value, Layout]:
+        bound: dict[Value, Layout] = {}
+        for node in self.program.walk():
+            if node.name in INPUT_NAMES or node.name.startswith("dist_op."):
+                bound |= {value: value.layout for value in leaves(node.results) if value.layout}
+            elif node.name in OUTPUT_NAMES and node.name != FETCH and (layout := port(node).layout):
+                bound.setdefault(port(node), layout)
+        return bound
+
+    def _block(self, block: Block) -> list[Action]:
+        return [self._node(node) for node in block.nodes if node in self.assignment.mesh]
+
+    def _node(self, node: Node) -> Action:
+        mesh, name = self.assignment.mesh[node], node.name
+        operands, results = leaves(node.operands), leaves(node.results)
+        if node.blocks:
+            return self._control_flow(node, mesh)
+        if node in self.assignment.local_nodes:
+            self._want_whole(operands, mesh)
+            return lambda w: w.emitter.place(node, mesh, [None] * len(operands), [None] * len(results))
+        if name in INPUT_NAMES:
+            return self._input(node, mesh)
+        if name in OUTPUT_NAMES:
+            return self._output(node, mesh)
+        if name in (RESHARD, SHARD_TENSOR):
+            return self._reshard(node, operands, results)
+        if name in REINTERPRETING or name in (TO_LOCAL, FROM_LOCAL):
+            return self._reinterpret(node, mesh)
+        if name.startswith(("dist_op.", "comm.")) or is_paddle_collective(node):
+            raise CompileError(f"{name} belongs to a program that is already partitioned", node.location)
+        return self._compute(node, mesh, operands, results)
+
+    def _add(
+        self, chooser: Chooser, operands: Sequence[Value], results: Sequence[Value], written: bool = False
+    ) -> int:
+        variable = self.problem.add(chooser, ASSUMED_TRIPS**self._loops)
+        for at, value in enumerate(operands):
+            self._uses.setdefault(value, []).append(_Use(variable, at, written))
+        for at, value in enumerate(results):
+            self._sources[value] = _Source(variable, at, self._loops)
+        return variable
+
+    def _fixed(self, layout: Layout) -> Chooser:
+        return self._bound(layout, layout.mesh.names)
+
+    def _free(self, value: Value, mesh: Mesh, pending: bool, held: float = 0) -> Chooser:
+        return self._carrying(Tensor(value.shape, value.dtype), mesh, pending, held)
+
+    def _want_whole(self, values: Sequence[Value], mesh: Mesh) -> None:
+        for value in values:
+            if value not in self.assignment.local:
+                self._add(self._fixed(Layout.replicated(mesh, value.ndim)), [value], [])
+
+    def _input(self, node: Node, mesh: Mesh) -> Action:
+        layout = self._input_layouts.get(value := port(node))
+        variable = self._add(
+            self._fixed(layout) if layout else self._free(value, mesh, False, INPUT_MEMORY_WEIGHT),
+            [],
+            [value],
+        )
+        self._input_variables[node.attrs[INPUT_NAMES[node.name]]] = variable
+        return lambda w: w.emitter.place(node, mesh, [], w.layouts(variable)[1])
+
+    def _output(self, node: Node, mesh: Mesh) -> Action:
+        value, results = port(node), leaves(node.results)
+        layout = results[0].layout or Layout.replicated(mesh, value.ndim) if results else value.layout
+        if value in self._state_of and (layout is None or "state" in node.attrs):
+            # What an in-place op leaves lies as its input did, so a step can run again on it.
+            variable = self._input_variables[
+                node.attrs["output_name"] if "state" in node.attrs else self._state_of[value]
+            ]
+            self._uses.setdefault(value, []).append(_Use(variable, 0, False))
+        else:
+            variable = self._add(
+                self._fixed(layout) if layout else self._free(value, mesh, False), [value], []
+            )
+        self._sources.update(dict.fromkeys(results, _Source(variable, 0, self._loops)))
+
+        def emit(w: _Writing) -> None:
+            (final,) = w.layouts(variable)[0]
+            w.emitter.place(node, final.mesh, [final], [final])
+
+        return emit
+
+    def _reshard(self, node: Node, operands: list[Value], results: list[Value]) -> Action:
+        if not results:  # Paddle reshards omitted values too
+            return lambda _: None
+        (source,), (result,), layout = operands, results, _declared(node, results[0])
+        if source in self._bounded:
+            self._bounded.add(result)
+        # Ranks that will see the terms of a new sum must get the first rank's value and zeros, and no others.
+        shows_terms = (
+            layout.pending and result in self._viewed and not (source.layout and source.layout.pending)
+        )
+        if shows_terms:
+            layout = Layout(layout.mesh, layout.dims)
+        self._add(self._fixed(layout), operands, results, written=node.name == RESHARD)
+
+        def emit(w: _Writing) -> None:
+            w.emitter.alias(result, source, layout, node, only=bool(shows_terms))
+            if result not in self._used:
+                w.emitter.pin(source, layout, node)
+
+        return emit
+
+    def _reinterpret(self, node: Node, mesh: Mesh) -> Action:
+        operands, results = leaves(node.operands), leaves(node.results)
+        needs = [None if node.name == FROM_LOCAL else _declared(node, value) for value in operands]
+        gives = [None if node.name == TO_LOCAL else _declared(node, value) for value in results]
+        if node.name == FROM_LOCAL:
+            self._want_whole(operands, mesh)
+        chooser = Bound(leaves(needs), leaves(gives))
+        self._add(chooser, operands if any(needs) else [], results if any(gives) else [])
+        return lambda w: w.emitter.place(node, mesh, needs, gives)
+
+    def _compute(self, node: Node, mesh: Mesh, operands: list[Value], results: list[Value]) -> Action:
+        signature = self.signatures.of(node, mesh)
+        if signature.unbounded:
+            signature = signature.with_bounded(
+                tuple(at for at in signature.unbounded if self._is_bounded(node, at))
+            )
+        if signature.bounded_by is not None and all(
+            self._is_bounded(node, at) for at in signature.bounded_by
+        ):
+            self._bounded.update(leaves(node.results[:1]))
+        if any(results[at] in self._read for at in signature.factors.by_products):
+            signature = Signature(node, mesh, with_rule=False)  # the rule does not say how that result lies
+        if signature.rule is None:
+            self.fallbacks.setdefault(node.name, node)
+        if signature.is_random:  # each replica would draw its own numbers, so one rank draws for all
+            signature = Signature(node, Mesh(mesh.ids[:1]), with_rule=False)
+        chooser, used = signature.chooser, [value in self._used for value in results]
+        if signature.factors.expanded:
+            used = used if any(used) else [True] * len(used)
+            if (key := (signature, *used)) not in self._choosers:
+                price = cache(partial(expansion_seconds, signature, used, self.signatures, self.cost))
+                self._choosers[key] = Chooser(signature.factors, mesh, chooser.tensors, chooser.held, price)
+            chooser = self._choosers[key]
+        variable = self._add(chooser, operands, results)
+        for at in signature.factors.by_products:  # no kernel reads it, so another mesh makes zeros of its own
+            del self._sources[results[at]]
+            self._by_products[results[at]] = _zeros_for(results[at])
+        kept = [
+            (value, value.layout)
+            for value in results
+            if self.keep and value.layout and value in self._sources
+        ]
+        for value, layout in kept:
+            given = Value(value.tensor)
+            self._sources[given] = self._sources[value]._replace(loops=KEPT_TYPE_DEPTH)
+            self._add(self._fixed(layout), [given], [value])
+
+        def emit(w: _Writing) -> None:
+            w.emitter.split(node, signature, w.splits[variable], used)
+            for value, layout in kept:
+                if value in w.emitter.versions:
+                    w.emitter.pin(value, layout, node)
+                    w.emitter.alias(value, value, layout, node, only=True)
+
+        return emit
+
+    def _is_bounded(self, node: Node, operand: int) -> bool:
+        values = leaves(node.operands[operand : operand + 1])
+        return all(value in self._bounded or is_bounded(value.tensor) for value in values)
+
+    def _control_flow(self, node: Node, mesh: Mesh) -> Action:
+        """Each result has one layout, which every branch and every trip must leave it in."""
+        flow, is_local = ControlFlow(node), node in self.assignment.local_nodes
+
+        def steering(values: Sequence[Value]) -> list[int | None]:
+            """The variables of conditions, bounds or counters, which every rank must see."""
+            if is_local:
+                return [None] * len(values)
+            return [self._add(self._fixed(Layout.replicated(mesh, value.ndim)), [], []) for value in values]
+
+        def feed(values: Sequence[Value], variables: Sequence[int | None]) -> None:
+            self._want_whole(values if is_local else [], mesh)
+            for value, variable in zip(values, variables):
+                if variable is not None:
+                    self._uses.setdefault(value, []).append(_Use(variable, 0, False))
+
+        controls = steering(flow.controls)
+        carried = [None if is_local else self._carried(node, edge, mesh) for edge in flow.edges()]
+        entering = controls + carried[: len(flow.initial)]
+        self._loops += flow.is_loop
+        arguments, leaving = steering(flow.counters) + carried, steering(flow.conditions) + carried
+        for argument, variable in zip(flow.counters + flow.arguments, arguments):
+            if variable is not None:
+                self._sources[argument] = _Source(variable, 0, self._loops)
+        feed(leaves(node.operands), entering)
+        bodies = []
+        for block in node.blocks:
+            bodies.append(self._block(block))
+            feed(block.yields, leaving)
+        self._loops -= flow.is_loop
+
+        def emit(w: _Writing) -> None:
+            def taken(values: Sequence[Value], variables: Sequence[int | None]) -> list[Value]:
+                return [w.emitter.operand(v, w.layout(at), mesh, node) for v, at in zip(values, variables)]
+
+            given, blocks = taken(leaves(node.operands), entering), []
+            for block, actions in zip(node.blocks, bodies):
+                with w.emitter.scope(flow.is_loop) as made:
+                    made.args = list(map(w.emitter.define, block.args, map(w.layout, arguments)))
+                    for action in actions:
+                        action(w)
+                    made.yields = taken(block.yields, leaving)
+                blocks.append(made)
+            gives = list(map(w.emitter.define, flow.results, map(w.layout, carried)))
+            w.emitter.like(node, given, gives, mesh).blocks = blocks
+
+        return emit
+
+    def _carried(self, node: Node, edge: Carried, mesh: Mesh) -> int:
+        """The variable for one result of a loop or branch."""
+        result = edge.result
+        for value in edge.sources:
+            if value.ndim != result.ndim:  # they could not share a layout
+                cause = f"{node.name} is given {value.tensor} for a result that is {result.tensor}"
+                raise CompileError(cause, node.location)
+        if self.keep and result.layout:
+            return self._add(self._fixed(result.layout), [], [result])
+        if node.name in (SCF_IF, SCF_FOR) and not result.ndim:  # a scalar's type cannot hold a layout
+            return self._add(self._fixed(Layout.replicated(mesh, 0)), [], [result])
+        may_be_pending = node.name not in LOOPS
+        return self._add(self._free(result, self.assignment.home[result], may_be_pending), [], [result])
+
+    def _connect(self) -> None:
+        """Join each value to its users. Users on one mesh go through a hub, whose reshard they share."""
+        problem = self.problem
+        for value, wanted in self._uses.items():
+            if value not in self._sources:  # a constant, which is free in any layout
+                continue
+            producer, result, loops = self._sources[value]
+            tensor, repeats = Tensor(value.shape, value.dtype), ASSUMED_TRIPS**loops
+            meshes = [problem.choosers[use.variable].mesh for use in wanted]
+            hubs: dict[Mesh, int] = {}
+            if len(wanted) > 1 and not self._is_whole(producer, result, meshes):
+                for mesh, count in Counter(meshes).items():
+                    if count > 1:
+                        hubs[mesh] = self._hubs[value, mesh] = problem.add(self._free(value, mesh, True))
+                        problem.edges.append(Edge(producer, result, hubs[mesh], 0, tensor, repeats))
+            for (consumer, operand, written), mesh in zip(wanted, meshes):
+                start = (hubs[mesh], 0) if mesh in hubs and not written else (producer, result)
+                problem.edges.append(Edge(*start, consumer, operand, tensor, repeats, written))
+
+    def _is_whole(self, producer: int, result: int, meshes: Sequence[Mesh]) -> bool:
+        chooser = self.problem.choosers[producer]
+        if not isinstance(chooser, Bound):
+            return False
+        layout = chooser.layouts(())[1][result]
+        return layout.is_replicated and all(mesh == layout.mesh for mesh in meshes)
+
+
+def _zeros_for(value: Value) -> Node:
+    """An op that makes zeros in place of a value. A dynamic size becomes 0."""
+    attrs = {"shape": tuple(max(n, 0) for n in value.shape), "value": 0, "dtype": Word(value.dtype)}
+    return Node("prim.full", [], [value], attrs)
+
+
+def _bound(layout: Layout, names: object) -> Chooser:
+    return Bound([layout], [layout])
+
+
+def _declared(node: Node, value: Value) -> Layout:
+    if value.layout is None:
+        raise CompileError(f"{node.name} needs a distributed type where it has {value.tensor}", node.location)
+    return value.layout

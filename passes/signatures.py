@@ -1,0 +1,125 @@
+"""Op signatures: ops with the same name, attributes, types and mesh are analysed and priced once."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from distir.errors import CompileError
+from distir.graph.nodes import Node, Slot, Value, leaves, pruned, regroup
+from distir.layout import Mesh
+from distir.ops.analysis import call_of, check_results, factors_of, rule_of
+from distir.ops.builder import NodeBuilder
+from distir.ops.registry import lookup
+from distir.ops.rule import Call, Rule
+from distir.ops.rule_helpers import is_bounded
+from distir.planning.choices import Chooser
+from distir.planning.factors import Split
+
+_IGNORED_ATTRS = frozenset({"stop_gradient", "persistable", "struct_name", "op_role", "chunk_id", "salt"})
+
+
+class Expansion(NamedTuple):
+    """An op said in simpler ones. `args` and `results` line up with the op's tensors."""
+
+    args: list[Value]
+    nodes: list[Node]
+    results: list[Value | None]
+    inner_splits: dict[Split, Any]
+    """For each split of the op that has been emitted, how its nodes are split."""
+
+
+class Signature:
+    """An op's name, attributes, types and mesh, with all that follows from its rule for those.
+
+    `bounded` lists the operands, among the rule's multipliers, that cannot be infinite.
+    """
+
+    def __init__(self, node: Node, mesh: Mesh, with_rule: bool = True, bounded: Collection[int] = ()) -> None:
+        self.node, self.mesh = node, mesh
+        call = call_of(node)
+        self.rule = rule_of(call) if with_rule else None
+        if self.rule:
+            check_results(call, self.rule)
+        self.unbounded = tuple(
+            at
+            for at in (self.rule.multipliers if self.rule else ())
+            if at not in bounded and not all(map(is_bounded, leaves(call.operands[at : at + 1])))
+        )
+        """The multipliers that may be infinite."""
+        self.bounded_by = _bounded_by(call, self.rule)
+        """The operands that must be finite for the first result to be; None if that is not enough."""
+        entry = lookup(node.name)
+        self.is_random = entry is not None and entry.is_random(node.attrs)
+        self.factors = factors_of(call, self.rule, self.unbounded)
+        tensors = [value.tensor for value in leaves([*node.operands, *node.results])]
+        self.chooser = Chooser(self.factors, mesh, tensors, [1.0] * len(tensors))
+        self._expansions: dict[tuple[Any, ...], Expansion] = {}
+        self._variants: dict[tuple[int, ...], Signature] = {(): self}
+
+    def with_bounded(self, operands: tuple[int, ...]) -> "Signature":
+        """The same op where these of its multipliers cannot be infinite, so that more sums pass it."""
+        if operands not in self._variants:
+            self._variants[operands] = Signature(self.node, self.mesh, bounded=operands)
+        return self._variants[operands]
+
+    def expansion(self, used: Sequence[bool]) -> Expansion:
+        """The op's expansion, without what only its unused results need."""
+        entry = lookup(self.node.name)
+        if entry is None or entry.expand is None:
+            raise CompileError(
+                f"the rule of {self.node.name} lists expanded factors, but it has no expansion"
+            )
+        if (key := tuple(used)) not in self._expansions:
+            given = {name: value for name, value in self.node.attrs.items() if name in entry.expand_attrs}
+            builder, args = NodeBuilder(), [Value(value.tensor) for value in leaves(self.node.operands)]
+            try:
+                made = entry.expand(builder, *regroup(self.node.operands, args), **given)
+            except (CompileError, TypeError, ValueError) as error:
+                raise call_of(self.node).fault(f"does not fit its operands or attributes: {error}") from error
+            slots: list[Slot] = list(made) if isinstance(made, tuple) else [made]
+            results: list[Value | None] = []
+            for at, slot in enumerate(self.node.results):
+                count = len(leaves([slot]))
+                results += leaves(slots[at : at + 1])[:count] or [None] * count
+            for at, (declared, wanted) in enumerate(zip(leaves(self.node.results), used)):
+                if not wanted:
+                    results[at] = None
+                elif results[at] is None:  # a by-product, which only ops that ignore it may be given
+                    results[at] = builder.full([max(n, 0) for n in declared.shape], 0, declared.dtype)
+            nodes = pruned(builder.nodes, leaves(results), lambda _: True)
+            self._expansions[key] = Expansion(args, nodes, results, {})
+        return self._expansions[key]
+
+
+def _bounded_by(call: Call, rule: Rule | None) -> Collection[int] | None:
+    entry = lookup(call.name)
+    bounded = entry is not None and (entry.bounded(call) if callable(entry.bounded) else entry.bounded)
+    if isinstance(bounded, Collection):
+        return bounded
+    return () if bounded else rule.moved if rule else None
+
+
+class Signatures:
+    """The signatures met so far."""
+
+    def __init__(self) -> None:
+        self._signatures: dict[tuple[Any, ...], Signature] = {}
+        self._attrs: dict[int, tuple[Mapping[str, Any], int]] = {}
+        self._numbers: dict[tuple[Any, ...], int] = {}
+
+    def of(self, node: Node, mesh: Mesh) -> Signature:
+        if id(node.attrs) not in self._attrs:
+            bearing = tuple(item for item in node.attrs.items() if item[0] not in _IGNORED_ATTRS)
+            self._attrs[id(node.attrs)] = node.attrs, self._numbers.setdefault(bearing, len(self._numbers))
+        key = (node.name, self._attrs[id(node.attrs)][1], mesh, mesh.names, *types_of(node))
+        signature = self._signatures.get(key)
+        if signature is None:
+            signature = self._signatures[key] = Signature(node, mesh)
+        return signature
+
+
+def types_of(node: Node) -> list[Any]:
+    """A node's operand and result types, in a form that can be a key."""
+    return [
+        slot.tensor if isinstance(slot, Value) else (slot and tuple([value.tensor for value in slot])) or None
+        for slot in (*node.operands, *node.results)
+    ]
