@@ -35,6 +35,7 @@ from distir.graph.nodes import (
     INPUT_NAMES,
     OUTPUT_NAMES,
     RESHARD,
+    SCF_IF,
     SHADOW_OUTPUT,
     SHARD_TENSOR,
     UPSTREAM_DIALECTS,
@@ -385,6 +386,17 @@ class _Reader:
         for block in blocks:
             if len(ControlFlow(node).yielded(block)) != len(node.results):
                 raise CompileError(f"a block of {node.name} yields {len(block.yields)} values")
+        if node.name == SCF_IF:
+            self.check_edges(node)
+
+    def check_edges(self, node: Node) -> None:
+        """xDSL does not hold what an `scf.if` yields to its results."""
+        for result, sources, _ in ControlFlow(node).edges():
+            for value in sources:
+                if (value.shape, value.dtype) != (result.shape, result.dtype):
+                    raise CompileError(
+                        f"{node.name} is given {value.tensor} for a result that is {result.tensor}"
+                    )
 
     def overwritten_within(self, op: Operation) -> Iterable[Value]:
         """The outer values that the ops in an op's regions may overwrite."""

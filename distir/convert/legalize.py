@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from distir.arguments import unexpected
-from distir.errors import CompileError
+from distir.errors import CompileError, FormatError
 from distir.graph.nodes import DATA, FETCH, Block, Node, Slot, Value, leaves, pruned, renamed
+from distir.ops.analysis import call_of
 from distir.ops.builder import NodeBuilder
 from distir.ops.paddle.from_prim import PADDLE_SPELLINGS
 from distir.ops.registry import defined, full_name
@@ -47,13 +48,22 @@ def _rewritten(block: Block, rewriter: Callable[[], Rewrite], same: dict[Value, 
         node = renamed(node, same)
         if node.blocks:
             nodes.append(replace(node, blocks=[_rewritten(inner, rewriter, same) for inner in node.blocks]))
-        elif not node.name.startswith("prim."):
+        elif not node.name.startswith(("prim.", "tensor.")):
             nodes.append(node)
-        elif isinstance(made := rewrite(node), Value):
+        elif isinstance(made := _checked(rewrite, node), Value):
             same[leaves(node.results)[0]] = made
         else:
             nodes += made
     return replace(block, nodes=nodes, yields=[same.get(value, value) for value in block.yields])
+
+
+def _checked(rewrite: Rewrite, node: Node) -> Sequence[Node] | Value:
+    """A `prim` op may come from a user's text, where nothing has verified it."""
+    try:
+        return rewrite(node)
+    except (FormatError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        cause = error.cause if isinstance(error, FormatError) else error
+        raise call_of(node).fault(f"does not fit its operands or attributes: {cause}") from error
 
 
 class _ToPaddle:

@@ -59,4 +59,6 @@ def verify_op(op: Operation) -> None:
 
 def op_fault(op: Operation, error: Exception) -> FormatError:
     """A verifier's failure as an error at its op's place."""
-    return FormatError(f"{pir_name(op)}: {' '.join(str(error).split()):.600}", locate(op))
+    return FormatError(
+        f"{pir_name(op)}: {' '.join(str(error).split()) or 'does not verify':.600}", locate(op)
+    )

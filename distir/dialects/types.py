@@ -76,6 +76,9 @@ _ELEMENTS: dict[str, tuple[str, Attribute]] = {
 }
 """For each dtype, its pir spelling and its xDSL type."""
 DTYPES = {spelling: dtype for dtype, (spelling, _) in _ELEMENTS.items()}
+_MLIR_SPELLINGS = {"bool": "i1", "uint8": "ui8", "float8_e4m3fn": "f8E4M3FN", "float8_e5m2": "f8E5M2"}
+"""Where MLIR has another word for a dtype than pir has. Distributed types are read with either."""
+MLIR_DTYPES = {spelling: dtype for dtype, spelling in _MLIR_SPELLINGS.items()}
 _DTYPES_OF_ELEMENTS = {element: dtype for dtype, (_, element) in _ELEMENTS.items()}
 _NO_ENCODING = builtin.NoneAttr()
 
@@ -198,7 +201,7 @@ def _around_mesh(type: Attribute) -> tuple[str, str | None]:
     (tensor, layout), text = describe(type) or (Tensor(()), None), type_text(type)
     if text != _spell_tensor(tensor, spell(layout)):  # a spelling of Paddle's that must come back
         return text[len(type.name) + 1 : -1], None
-    return f"{_shaped(tensor, '?')}, ", f", [{layout}]"
+    return f"{_shaped(tensor, in_mlir=True)}, ", f", [{layout}]"
 
 
 @lru_cache(CACHE_SIZE)
@@ -321,7 +324,6 @@ def _spell_tensor(tensor: Tensor, layout: str) -> str:
     return f"pd_dist.tensor<{_shaped(tensor)}, {layout}>" if layout else f"tensor<{_shaped(tensor)}>"
 
 
-def _shaped(tensor: Tensor, unknown: str = "-1") -> str:
-    return "x".join(
-        [*(unknown if n == DYNAMIC else str(n) for n in tensor.shape), _ELEMENTS[tensor.dtype][0]]
-    )
+def _shaped(tensor: Tensor, in_mlir: bool = False) -> str:
+    element = (in_mlir and _MLIR_SPELLINGS.get(tensor.dtype)) or _ELEMENTS[tensor.dtype][0]
+    return "x".join([*("?" if in_mlir and n == DYNAMIC else str(n) for n in tensor.shape), element])

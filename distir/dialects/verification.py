@@ -2,12 +2,12 @@
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
-from xdsl.utils.exceptions import DiagnosticException, VerifyException
+from xdsl.utils.exceptions import VerifyException
 
 from distir.dialects.naming import DEFINED, locate, op_fault, pir_name
 from distir.dialects.pir import OpaqueOp
 from distir.dialects.types import describe
-from distir.errors import FormatError, LayoutError
+from distir.errors import FormatError
 from distir.graph.nodes import SCF_FOR, SCF_IF
 from distir.layout.tensor import shape_fault
 
@@ -30,7 +30,9 @@ def verify_module(module: ModuleOp) -> None:
         defined.update(op.results)
         try:
             _verify(op)
-        except (DiagnosticException, LayoutError) as error:
+        except MemoryError:
+            raise
+        except Exception as error:  # other dialects' verifiers raise what they like
             raise op_fault(op, error) from None
 
     visit(module, True)

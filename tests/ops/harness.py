@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytest
 from distir.passes.driver.check_op import evaluate, node_of
+from distir.passes.signatures import Signature
 
 import distir
 from distir.dtypes import dtype_named
@@ -101,6 +102,15 @@ def blank(operand):
     )
 
 
+def check_expansion(case):
+    """An expansion is of `prim` ops, unless it must overwrite state as its own op does."""
+    node = node_of(case.name, case.operands, case.attrs)[0]
+    entry, signature = lookup(node.name), Signature(node, distir.Mesh([0, 1]))
+    if signature.factors.expanded and not (entry.always_expanded or entry.optimizer_state):
+        expansion = signature.expansion([True] * len(leaves(node.results)))
+        assert [inner.name for inner in expansion.nodes if not inner.name.startswith("prim.")] == []
+
+
 def check_infinities(case):
     """Where a rule lets a sum through, no infinity or zero in another operand may turn its terms into NaN.
 
@@ -154,6 +164,7 @@ def check(case):
         np.testing.assert_equal(
             run(case.name, *blanked, **case.attrs), run(case.name, *case.operands, **case.attrs)
         )
+    check_expansion(case)
     check_infinities(case)
     return distir.check_op(
         case.name, *with_negative_zeros(case), dynamic=case.dynamic, sample=_SAMPLE, **case.attrs

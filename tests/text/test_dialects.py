@@ -8,6 +8,8 @@ from xdsl.dialects import builtin
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.utils.exceptions import VerifyException
 
+import distir
+from distir.dialects import comm, dist, pir
 from distir.dialects.attributes import MeshAttr, OpDist, TensorDistAttr, attribute_of, kind_of, value_of
 from distir.dialects.catalog import DIALECTS
 from distir.dialects.naming import create_op
@@ -98,3 +100,21 @@ def test_builtin_attributes_keep_their_types():
 def test_the_dialects_hold_every_registered_op():
     names = {op.name for name in ("pd_op", "prim") for op in DIALECTS[name]().operations}
     assert {name for name in all_ops() if name.startswith(("pd_op.", "prim."))} <= names
+
+
+def test_ops_are_built_by_their_constructors():
+    mesh = distir.parse_mesh("tp=2")
+    rows, whole = Layout(mesh, ((0,),)), Layout(mesh, ((),))
+    x = pir.DataOp("x", tensor_type((4,), "float32", rows))
+    moved = dist.ReshardOp(x.result, whole)
+    step = dist.StepOp("slice", [moved.result], [rows])
+    local = dist.DtensorToLocalOp(step.outputs[0], shard := tensor_type((2,), "float32"))
+    total = comm.AllReduceOp([local.result], [shard], group=[0, 1], reduce="sum")
+    module = builtin.ModuleOp([x, moved, step, local, total, pir.ShadowOutputOp("y", total.outputs[0])])
+    module.verify()
+    assert total.group.get_values() == (0, 1) and step.kind.data == "slice"
+    assert (
+        moved.result.type.mesh.data == mesh
+        and moved.result.type.placements.data[0].data == distir.Replicate()
+    )
+    assert str(parse_mlir(distir.to_mlir(module))) == str(module)

@@ -261,8 +261,19 @@ UPSTREAM_SPELLINGS: dict[str, Entry] = {
 """By the `prim` op's name without its dialect."""
 
 
+def _without_empty_slice(node: Node) -> Sequence[Node]:
+    """MLIR refuses a slice of an empty tensor, which a rank's shard may be."""
+    shape = node.attrs.get("shape", ())
+    if "static_offsets" not in node.attrs or 0 not in shape or DYNAMIC in shape:
+        return [node]
+    snippet = Snippet([])
+    return snippet.nodes(node, [snippet.empty(shape, node.attrs["dtype"])])
+
+
 def to_upstream(node: Node) -> Sequence[Node] | Value:
     """The upstream nodes for a `prim` node, or its operand if it changes nothing."""
+    if not node.name.startswith("prim."):
+        return _without_empty_slice(node)
     operands, name = leaves(node.operands), node.name.removeprefix("prim.")
     snippet = Snippet([value.tensor for value in operands])
     attrs = (

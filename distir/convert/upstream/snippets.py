@@ -84,6 +84,8 @@ class Snippet:
 
     def extract(self, x: Operand, starts: Sequence[Index], sizes: Sequence[Index]) -> Operand:
         """The box of `x` with these sizes at these offsets."""
+        if 0 in sizes:  # MLIR refuses an offset at the very end
+            return self.empty(sizes, x.tensor.dtype)
         part = Tensor(_static(sizes), x.tensor.dtype)
         text = f"tensor.extract_slice {x.name}{_box(starts, sizes)} : {spelled(x.tensor)} to {spelled(part)}"
         return Operand(self.op(text), part)

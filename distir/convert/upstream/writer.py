@@ -64,9 +64,10 @@ class HostWriter(Writer):
     def __init__(self, program: Block, read_only: list[Value]) -> None:
         super().__init__(read_only, names_values=True)
         self._program = program
-        self._encodes = any(
-            is_foreign(node) and isinstance(node.origin, IRDLOperation) for node in program.walk()
-        )
+        signature = program.function.function_type if program.function else None
+        has_scalars = signature is not None and any(map(dtype_of, (*signature.inputs, *signature.outputs)))
+        origins = (node.origin for node in program.walk() if is_foreign(node))
+        self._encodes = has_scalars or any(isinstance(origin, IRDLOperation) for origin in origins)
 
     def module_ops(self) -> list[Operation]:
         program = self._program

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from distir.dialects.syntax.spelling import NULL, PADDLE_REDUCTIONS
-from distir.dialects.types import DTYPES
+from distir.dialects.types import DTYPES, MLIR_DTYPES
 from distir.errors import FormatError, LayoutError
 from distir.graph.nodes import Rounded, Word
 from distir.layout import Layout, Mesh, Partial, Placement, Replicate, Shape, Shard
@@ -74,12 +74,13 @@ def integers(text: str) -> tuple[int, ...]:
 def shaped(text: str) -> tuple[Shape, str]:
     """The shape and dtype of `4x-1xf32`."""
     match = _SHAPED.fullmatch(text)
-    if match is None or match[2] not in DTYPES:
+    dtype = match and (DTYPES.get(match[2]) or MLIR_DTYPES.get(match[2]))
+    if match is None or not dtype:
         raise FormatError(f"expected a shape and one of {', '.join(DTYPES)}, as in 4x8xf32, not {text:.80}")
     shape = tuple(map(int, match[1].replace("?", "-1").split("x")[:-1]))
     if fault := shape_fault(shape):
         raise FormatError(fault)
-    return shape, DTYPES[match[2]]
+    return shape, dtype
 
 
 @lru_cache(CACHE_SIZE)

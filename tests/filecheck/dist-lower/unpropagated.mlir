@@ -5,7 +5,7 @@
 !rows = !pd_dist.tensor<8x4xf32, mesh[2], [S[0]]>
 !whole = !pd_dist.tensor<4x4xf32, mesh[2], [R]>
 
-// CHECK: unpropagated.mlir:12:{{.*}}pd_op.matmul cannot run on each rank alone with these layouts
+// CHECK: unpropagated.mlir:12:{{.*}}pd_op.matmul gives [P] for [S[1]] and [S[0]], not [R]
 // RIGHT: "comm.all_reduce"
 %x = "pd_op.data"() {name = "x"} : () -> !columns
 %w = "pd_op.data"() {name = "w"} : () -> !rows

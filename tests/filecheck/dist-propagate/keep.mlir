@@ -5,10 +5,10 @@
 !whole = !pd_dist.tensor<4x6xf32, mesh[2], [R]>
 
 // CHECK-NOT: dist_op.reshard
-// CHECK:     "pd_op.relu"{{.*}} -> !pd_dist.tensor<4x6xf32, mesh[2], [S[0]]>
+// CHECK:     "pd_op.relu"{{.*}} -> !pd_dist.tensor<4x6xf32, #mesh, [S[0]]>
 // CHECK-NOT: dist_op.reshard
-// KEEP:      "dist_op.reshard"
-// KEEP-NEXT: "pd_op.relu"{{.*}} -> !pd_dist.tensor<4x6xf32, mesh[2], [R]>
+// KEEP:      dist_op.reshard
+// KEEP-NEXT: "pd_op.relu"{{.*}} -> !pd_dist.tensor<4x6xf32, #mesh, [R]>
 %x = "pd_op.data"() {name = "x"} : () -> !rows
 %r = "pd_op.relu"(%x) : (!rows) -> !whole
 %t = "pd_op.tanh"(%r) : (!whole) -> !rows

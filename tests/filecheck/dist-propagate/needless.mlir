@@ -6,7 +6,7 @@
 
 // CHECK:      [[X:%.*]] = "pd_op.data"
 // CHECK-NEXT: shadow_output"([[X]])
-// CHECK-NEXT: [[WHOLE:%.*]] = "dist_op.reshard"([[X]])
+// CHECK-NEXT: [[WHOLE:%.*]] = dist_op.reshard [[X]]
 // CHECK-NEXT: shadow_output"([[WHOLE]])
 // CHECK-NEXT: shadow_output"([[WHOLE]])
 %x = "pd_op.data"() {name = "x"} : () -> !rows

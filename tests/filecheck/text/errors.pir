@@ -65,7 +65,7 @@
 {
     (%0) = "pd_op.data" () {} : () -> tensor<f32>
 }
-// CHECK: pd_op.data: the attribute name is missing
+// CHECK: pd_op.data: attribute 'name' expected
 // -----
 {
     (%0) = "a.b" () {} : () -> tensor<b>

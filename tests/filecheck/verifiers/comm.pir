@@ -42,17 +42,17 @@
 }
 
 // -----
-// CHECK: comm.all_to_all: the attribute gather_dims is missing
+// CHECK: comm.all_to_all: attribute 'gather_dims' expected
 {
     (%0) = "test.source" () {} : () -> tensor<4xf32>
     (%1) = "comm.all_to_all" (%0) {dims:[[0]],group:[0,1],parts:[2]} : (tensor<4xf32>) -> tensor<4xf32>
 }
 
 // -----
-// CHECK: comm.exchange: the source is invalid
+// CHECK: comm.exchange: the layouts are invalid
 {
     (%0) = "test.source" () {} : () -> tensor<4xf32>
-    (%1) = "comm.exchange" (%0) {dtype:float32,group:[0,1],pending:[],shape:[4],source_dims:[[0]],source_ids:[0],source_mesh:[2]} : (tensor<4xf32>) -> tensor<4xf32>
+    (%1) = "comm.exchange" (%0) {dtype:float32,group:[0,1],pending:[],shape:[4],source_dims:[[0]],source_ids:[0],source_mesh:[2],target_dims:[[]],target_ids:[1],target_mesh:[1]} : (tensor<4xf32>) -> tensor<4xf32>
 }
 
 // -----

@@ -63,7 +63,7 @@
 }
 
 // -----
-// CHECK: dist_op.step: the attribute kind is missing
+// CHECK: dist_op.step: attribute 'kind' expected
 {
     (%0) = "test.source" () {} : () -> pd_dist.tensor<4xf32, mesh_shape:[2],process_ids:[0,1],dims_mappings:[-1]>
     (%1) = "dist_op.step" (%0) {} : (pd_dist.tensor<4xf32, mesh_shape:[2],process_ids:[0,1],dims_mappings:[-1]>) -> pd_dist.tensor<4xf32, mesh_shape:[2],process_ids:[0,1],dims_mappings:[-1]>
