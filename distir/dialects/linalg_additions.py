@@ -49,10 +49,10 @@ def extend_factors(op: Operation) -> None:
     )
     block = Block(arg_types=types)
     with ImplicitBuilder(block) as (left, right, total):
-        factors = [
+        left_factor, right_factor = [
             x if x.type == wide else extend.create(operands=[x], result_types=[wide]).results[0]
             for x in (left, right)
         ]
-        YieldOp(add(multiply(*factors), total))
+        YieldOp(add(multiply(left_factor, right_factor), total))
     op.body.detach_block(0)
     op.body.add_block(block)

@@ -86,6 +86,6 @@ def test_every_op_that_paddle_spells_is_tried():
 
 
 def test_the_docs_specify_every_op():
-    page = (Path(__file__).parents[2] / "docs/prim.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/prim.md").read_text("utf-8").partition("## Arithmetic")[2]
     listed = {name for row in re.findall(r"^\| (`.*?) \|", page, re.M) for name in re.findall(r"`(\w+)", row)}
     assert listed == {name.removeprefix("prim.") for name in all_ops() if name.startswith("prim.")}
