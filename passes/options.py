@@ -12,13 +12,12 @@ from xdsl.passes import ModulePass
 from distir.errors import FormatError
 from distir.graph.nodes import Block
 from distir.planning.cluster import Cluster, Mapper
-from distir.planning.cost import CostModel
+from distir.planning.cost import FIGURES, CostModel
 from distir.planning.topology import PartialTopology, Topology
 
 AUTO_INPUTS, BUCKET, MEMORY = "auto_inputs", "bucket", "memory"
 """The settings for the inputs that `dist-auto-shard` laid out, the most bytes to fuse, and the bound on
 memory."""
-_FIGURES = ("latency", "bandwidth", "flops")
 _CLUSTER, _LATENCIES, _DEVICES = "cluster", "cluster_latencies", "devices"
 
 
@@ -37,7 +36,7 @@ class Options:
 def cost_settings(cost: CostModel) -> dict[str, Any]:
     """The settings that say how a plan was priced. Default figures go without saying."""
     settings = {
-        name: getattr(cost, name) for name in _FIGURES if getattr(cost, name) != getattr(CostModel, name)
+        name: getattr(cost, name) for name in FIGURES if getattr(cost, name) != getattr(CostModel, name)
     }
     if isinstance(cost.topology, Topology):
         from distir.formats import proto
@@ -52,8 +51,8 @@ def _stored_cost(settings: Mapping[str, Any], figures: Mapping[str, float]) -> C
     """The inverse of `cost_settings`, with `figures` in place of those stored."""
     try:
         chosen = {**settings, **figures}
-        latency, bandwidth, flops = (float(chosen.get(name, getattr(CostModel, name))) for name in _FIGURES)
-        cost = CostModel(latency, bandwidth, flops)
+        numbers: dict[str, Any] = {name: float(chosen[name]) for name in FIGURES if name in chosen}
+        cost = CostModel(**numbers)
         if _CLUSTER not in settings:
             return cost
         from distir.formats import proto
@@ -80,9 +79,10 @@ class CostedPass(ModulePass, ABC):
     latency: float | int | str | None = None
     bandwidth: float | int | str | None = None
     flops: float | int | str | None = None
+    memory_bandwidth: float | int | str | None = None
 
     def cost(self, program: Block) -> CostModel:
-        given = {name: getattr(self, name) for name in _FIGURES if getattr(self, name) is not None}
+        given = {name: getattr(self, name) for name in FIGURES if getattr(self, name) is not None}
         try:  # xDSL takes `1e9` for a string
             figures = {name: float(figure) for name, figure in given.items()}
         except ValueError as error:

@@ -51,7 +51,9 @@ class Signature:
         self.is_random = entry is not None and entry.is_random(node.attrs)
         self.factors = factors_of(call, self.rule, self.unbounded)
         tensors = [value.tensor for value in leaves([*node.operands, *node.results])]
-        self.chooser = Chooser(self.factors, mesh, tensors, [1.0] * len(tensors))
+        self.chooser = Chooser(
+            self.factors, mesh, tensors, [1.0] * len(tensors), touched=touched(node, self.rule)
+        )
         self._expansions: dict[tuple[Any, ...], Expansion] = {}
         self._variants: dict[tuple[int, ...], Signature] = {(): self}
 
@@ -88,6 +90,19 @@ class Signature:
             nodes = pruned(builder.nodes, leaves(results), lambda _: True)
             self._expansions[key] = Expansion(args, nodes, results, {})
         return self._expansions[key]
+
+
+def touched(node: Node, rule: Rule | None) -> list[bool]:
+    """Which of an op's tensors it reads or writes. A view, which does no work, touches none."""
+    entry = lookup(node.name)
+    unread = entry.shape_operands(call_of(node)) if entry else ()
+    written = [dims is not None for dims in rule.results] if rule else [True] * len(node.results)
+    slots = [
+        *((slot, at not in unread) for at, slot in enumerate(node.operands)),
+        *zip(node.results, written + [False] * len(node.results)),
+    ]
+    works = rule is None or rule.flops != 0
+    return [works and is_touched for slot, is_touched in slots for _ in leaves([slot])]
 
 
 def _bounded_by(call: Call, rule: Rule | None) -> Collection[int] | None:

@@ -12,6 +12,7 @@ _FIGURES = {
     "latency": "seconds that each collective costs",
     "bandwidth": "bytes that a rank receives in a second",
     "flops": "operations that a rank does in a second",
+    "memory_bandwidth": "bytes of its own memory that a rank reads or writes in a second",
 }
 
 
@@ -20,15 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("cost model")
     for name, meaning in _FIGURES.items():
         default = getattr(CostModel, name)
-        group.add_argument(
-            f"--{name}", type=float, default=default, metavar="N", help=f"{meaning} ({default:g})"
-        )
+        shown = "no limit" if default is None else f"{default:g}"
+        option = f"--{name.replace('_', '-')}"
+        group.add_argument(option, type=float, default=default, metavar="N", help=f"{meaning} ({shown})")
     group.add_argument("--cluster", metavar="FILE", help="Paddle's cluster JSON, or a device mesh or mapper")
 
 
 def cost_model(args: argparse.Namespace) -> CostModel:
     """The cost model that the options give."""
-    return CostModel(args.latency, args.bandwidth, args.flops)
+    return CostModel(**{name: getattr(args, name) for name in _FIGURES})
 
 
 def cluster(args: argparse.Namespace) -> "Cluster | None":

@@ -8,8 +8,9 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from distir.layout import Layout, Mesh, Tensor
-from distir.layout.tensor import ITEM_SIZES, nominal
+from distir.layout import Layout, Mesh, Shape, Tensor
+from distir.layout.tensor import nominal
+from distir.planning.cost import CostModel
 from distir.planning.factors import Factors, Split
 
 
@@ -41,8 +42,6 @@ class SplitTable:
     splits: list[Split]
     operands: list[Side]
     results: list[Side]
-    parts: NDArray[np.int64]
-    """For each option, into how many parts it cuts each factor."""
     reordered: NDArray[np.bool_]
     """Which options nest axes against the mesh's order."""
 
@@ -71,28 +70,28 @@ def _menu(
     splits = outline.splits(mesh, base, axes, reorder=len(axes) <= 2)
     splits = [split for split in splits if split == base or _within(mesh, split, most)]
     operands, results = zip(*(_layouts(outline, mesh, names, split) for split in splits))
-    parts = [[mesh.parts(role) for role in split[: len(outline.sizes)]] for split in splits]
     reordered = np.array([not _in_mesh_order(split) for split in splits])
-    return SplitTable(splits, _sides(operands), _sides(results), np.array(parts, np.int64), reordered)
+    return SplitTable(splits, _sides(operands), _sides(results), reordered)
 
 
+@dataclass(eq=False)
 class Chooser:
-    """The options of one kind of op on one mesh. All its uses in a program share this object.
+    """The options of one kind of op on one mesh. All its uses in a program share this object."""
 
-    `expansion` gives the work and the communication, in seconds, of a split that expands the op.
-    `held` has the weight with which each operand and result counts as memory.
-    """
+    factors: Factors
+    mesh: Mesh
+    tensors: Sequence[Tensor] = ()
+    held: Sequence[float] = ()
+    """The weight with which each operand and result counts as memory."""
+    touched: Sequence[bool] = ()
+    """Which operands and results are read or written."""
+    expansion: Callable[[Split], tuple[float, float]] | None = None
+    """The work and the communication, in seconds, of a split that expands the op."""
+    usual: "Chooser | None" = None
+    """For an op with dynamic sizes, the same op at its usual sizes, by which it is priced."""
 
-    def __init__(
-        self,
-        factors: Factors,
-        mesh: Mesh,
-        tensors: Sequence[Tensor] = (),
-        held: Sequence[float] = (),
-        expansion: Callable[[Split], tuple[float, float]] | None = None,
-    ) -> None:
-        self.factors, self.mesh, self.tensors, self.held = factors, mesh, tensors, held
-        self.expansion = expansion
+    def __post_init__(self) -> None:
+        factors, mesh = self.factors, self.mesh
         self._extents = [max(n, 1) for n in nominal(factors.sizes)]
         # Many axes offer many ways to leave ranks empty, all slow to price; only one already taken is kept.
         self._most = tuple(min(n, mesh.size) for n in self._extents) if mesh.ndim > 3 else ()
@@ -122,28 +121,34 @@ class Chooser:
             base = tuple(tuple(axis for axis in role if axis not in axes) for role in base)
         return _menu(self._outline, self.mesh, self.mesh.names, base, axes, self._most)
 
-    def flops(self, parts: NDArray[np.int64]) -> NDArray[np.float64]:
-        """The busiest rank's work under each row of `parts`."""
-        sizes = np.array(self._extents, np.int64)
-        share: NDArray[np.float64] = (-(-sizes // parts) / sizes).prod(axis=-1)
-        return share * float(self.factors.flops)
-
-    def work(self, split: Split) -> float:
-        """`flops` for one split."""
+    def seconds(self, split: Split, cost: CostModel) -> tuple[float, float]:
+        """The busiest rank's work under a split, and its communication within the op."""
+        if self.usual:
+            needs, gives = self.layouts(split)
+            return self.usual.seconds(self.usual.follow((*needs, *gives)), cost)
+        if self.expansion and self.factors.is_expanded(split):
+            return self.expansion(split)
         flops = float(self.factors.flops)
         for n, axes in zip(self._extents, split):
             flops *= -(-n // self.mesh.parts(axes)) / n if axes else 1
-        return flops
+        touched = self.local_bytes(split, self.touched) if cost.memory_bandwidth else 0
+        return cost.work_seconds(cost.rate(self.mesh), flops, touched), 0.0
 
-    def bytes_held(self, menu: SplitTable) -> NDArray[np.float64]:
-        total = np.zeros(len(menu.splits))
-        for tensor, weight, side in zip(self.tensors, self.held, menu.operands + menu.results):
-            if weight:
-                sizes = [
-                    float(math.prod(layout.local_shape(nominal(tensor.shape)))) for layout in side.layouts
-                ]
-                total += weight * ITEM_SIZES[tensor.dtype] * np.array(sizes)[side.index]
-        return total
+    def local_bytes(self, split: Split, weights: Sequence[float]) -> float:
+        """The largest shards' bytes, with a weight for each operand and result."""
+        needs, gives = self.layouts(split)
+        tensors = (self.usual or self).tensors
+        return sum(
+            weight * shard_bytes(tensor.shape, tensor.dtype, layout)
+            for tensor, weight, layout in zip(tensors, weights, needs + gives)
+            if weight
+        )
+
+
+@lru_cache(maxsize=1 << 16)
+def shard_bytes(shape: Shape, dtype: str, layout: Layout) -> int:
+    """The bytes of a tensor's largest shard."""
+    return Tensor(layout.local_shape(nominal(shape)), dtype).nbytes
 
 
 class Bound(Chooser):
@@ -152,9 +157,7 @@ class Bound(Chooser):
     def __init__(self, operands: Sequence[Layout], results: Sequence[Layout]) -> None:
         super().__init__(Factors((), (), (), (), ()), [*operands, *results][0].mesh)
         self._layouts = list(operands), list(results)
-        self._menu = SplitTable(
-            [()], _sides([operands]), _sides([results]), np.ones((1, 0), np.int64), np.zeros(1, bool)
-        )
+        self._menu = SplitTable([()], _sides([operands]), _sides([results]), np.zeros(1, bool))
 
     def layouts(self, split: Split) -> tuple[list[Layout], list[Layout]]:
         return self._layouts

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple, Protocol
 from distir.errors import CompileError
 from distir.layout import Mesh
 
+FIGURES = ("latency", "bandwidth", "flops", "memory_bandwidth")
+"""The numbers of a `CostModel`."""
+
 
 class Channel(NamedTuple):
     """The speed of the links that a collective uses: a latency in seconds, and bytes a second."""
@@ -44,17 +47,21 @@ class Network(Protocol):
 class CostModel:
     """seconds = work / flops + bytes received / bandwidth + collectives * latency, on the busiest rank.
 
-    A `topology` replaces the three flat figures by those of its links and devices.
+    A `topology` replaces the three flat figures by those of its links and devices. With a
+    `memory_bandwidth`, an op takes at least the time to read its operands and write its results.
     """
 
     latency: float = 5e-6
     bandwidth: float = 100e9
     flops: float = 100e12
     topology: Network | None = None
+    memory_bandwidth: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("latency", "bandwidth", "flops"):
+        for name in FIGURES:
             figure, may_be_zero = getattr(self, name), name == "latency"
+            if figure is None and name == "memory_bandwidth":
+                continue
             is_number = isinstance(figure, Real) and math.isfinite(figure)
             if not is_number or figure < 0 or (figure == 0 and not may_be_zero):
                 least = "zero or more" if may_be_zero else "above zero"
@@ -75,3 +82,7 @@ class CostModel:
     def rate(self, mesh: Mesh) -> float:
         """The flops of the slowest device."""
         return self.flops if self.topology is None else self.topology.flops(mesh)
+
+    def work_seconds(self, rate: float, flops: float, touched: float) -> float:
+        """The time of an op on a device that does `rate` flops, if it reads and writes `touched` bytes."""
+        return max(flops / rate, touched / self.memory_bandwidth if self.memory_bandwidth else 0.0)

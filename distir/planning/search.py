@@ -155,14 +155,11 @@ class Search:
     def _own_costs(self, chooser: Chooser, menu: SplitTable, repeats: float, memory: MemoryPrice) -> Costs:
         key = chooser, menu, repeats, memory
         if key not in self._own:
-            seconds = chooser.flops(menu.parts) / self.cost.rate(chooser.mesh)
-            for option, split in enumerate(menu.splits if chooser.expansion else ()):
-                if chooser.expansion and chooser.factors.is_expanded(split):
-                    work, traffic = chooser.expansion(split)
-                    seconds[option] = np.inf if self.strict and traffic else work + traffic
-            seconds *= repeats
+            work, traffic = np.array([chooser.seconds(split, self.cost) for split in menu.splits]).T
+            seconds = np.where((traffic > 0) & self.strict, np.inf, work + traffic) * repeats
             if memory.seconds:
-                seconds += memory.seconds * np.maximum(chooser.bytes_held(menu) - memory.allowance, 0)
+                held = np.array([chooser.local_bytes(split, chooser.held) for split in menu.splits])
+                seconds += memory.seconds * np.maximum(held - memory.allowance, 0)
             # Mesh order wins ties, since every spelling of a layout can say it.
             self._own[key] = self._ticks(seconds + menu.reordered * self.tick)
         return self._own[key]

@@ -1,43 +1,66 @@
 """Counts the work and the peak memory of one rank's program."""
 
+from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 from distir.graph.liveness import footprints, last_uses
 from distir.graph.nodes import INPUT_NAMES, OUTPUT_NAMES, Block, Node, is_constant, leaves, port
 from distir.ops.analysis import call_of, flops_of, replacements, rule_of
+from distir.planning.cost import CostModel
 
-from ..signatures import types_of
+from ..signatures import touched, types_of
+
+
+class _Measure(NamedTuple):
+    flops: int
+    touched: int
+    """The bytes read and written."""
+    sizes: list[int]
+    """The bytes of each result."""
 
 
 class Work:
-    """The flops and the peak memory of one rank's program."""
+    """The flops, the memory traffic and the peak memory of one rank's program."""
 
     def __init__(self, program: Block, moves: Mapping[Node, object]) -> None:
-        self.flops, self._moves = 0, moves
-        self._known: dict[tuple[Any, ...], tuple[int, list[int]]] = {}
+        self._moves = moves
+        self._known: dict[tuple[Any, ...], _Measure] = {}
+        self._ops: Counter[tuple[int, int]] = Counter()
         self.peak_bytes = self._peak(program)
+        self.flops = sum(flops * count for (flops, _), count in self._ops.items())
 
-    def _measure(self, node: Node) -> tuple[int, list[int]]:
-        """A node's flops, and the bytes of each result."""
+    def seconds(self, cost: CostModel, rate: float) -> float:
+        """The time of the work on a device that does `rate` flops."""
+        if cost.memory_bandwidth is None:
+            return self.flops / rate
+        return sum(cost.work_seconds(rate, *op) * count for op, count in self._ops.items())
+
+    def _measure(self, node: Node) -> _Measure:
         if node.name in INPUT_NAMES or node in self._moves or node.blocks:
-            return 0, [value.tensor.nbytes for value in leaves(node.results)]
+            sizes = [value.tensor.nbytes for value in leaves(node.results)]
+            return _Measure(0, sum(sizes) if node.name == "prim.term" else 0, sizes)
         if (key := (node.name, id(node.attrs), *types_of(node))) not in self._known:
-            call = call_of(node)
-            rule, is_free = rule_of(call), node.name in OUTPUT_NAMES or is_constant(node)
-            computed = [entry is not None for entry in rule.results] if rule else [True] * len(node.results)
-            sizes = [
-                value.tensor.nbytes if made and not is_free else 0
-                for slot, made in zip(node.results, computed + [False] * len(node.results))
-                for value in leaves([slot])
-            ]
-            self._known[key] = 0 if is_free else flops_of(call, rule), sizes
+            call, values = call_of(node), leaves([*node.operands, *node.results])
+            rule = rule_of(call)
+            if node.name in OUTPUT_NAMES or is_constant(node):
+                self._known[key] = _Measure(0, 0, [0] * len(leaves(node.results)))
+            else:
+                computed = [dims is not None for dims in rule.results] if rule else [True] * len(node.results)
+                sizes = [
+                    value.tensor.nbytes if made else 0
+                    for slot, made in zip(node.results, computed + [False] * len(node.results))
+                    for value in leaves([slot])
+                ]
+                moved = sum(value.tensor.nbytes for value in compress(values, touched(node, rule)))
+                self._known[key] = _Measure(flops_of(call, rule), moved, sizes)
         return self._known[key]
 
     def _sizes(self, node: Node) -> list[int]:
-        flops, sizes = self._measure(node)
-        self.flops += flops
-        return sizes
+        measure = self._measure(node)
+        self._ops[measure.flops, measure.touched] += 1
+        return measure.sizes
 
     def _peak(self, block: Block) -> int:
         """Inputs and outputs stay for the whole run; anything else is freed after its last use."""

@@ -164,7 +164,7 @@ class Plan:
             traffic = traffic_of(self.boxed, self.ranks, self.cost)
             for rank, (count, received, sent, seconds) in zip(self.ranks, traffic):
                 work = self._template(rank).work
-                seconds += work.flops / rates[rank]
+                seconds += work.seconds(self.cost, rates[rank])
                 loads[rank] = Load(count, received, sent, work.flops, work.peak_bytes, seconds)
         return loads
 

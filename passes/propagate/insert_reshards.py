@@ -279,5 +279,5 @@ def expansion_seconds(
     for value, layout in zip(leaves(signature.node.operands), signature.chooser.layouts(split)[0]):
         emitter.versions.setdefault(value, []).append(Version(laid_out(value, layout), 0))
     emitter.split(signature.node, signature, split, used)
-    flops = sum(inner.chooser.work(its_split) for inner, its_split in emitter.splits)
-    return flops / cost.rate(signature.mesh), emitter.seconds_moving
+    work = sum(inner.chooser.seconds(its_split, cost)[0] for inner, its_split in emitter.splits)
+    return work, emitter.seconds_moving

@@ -260,7 +260,7 @@ class ShardingProblem:
             used = used if any(used) else [True] * len(used)
             if (key := (signature, *used)) not in self._choosers:
                 price = cache(partial(expansion_seconds, signature, used, self.signatures, self.cost))
-                self._choosers[key] = Chooser(signature.factors, mesh, chooser.tensors, chooser.held, price)
+                self._choosers[key] = replace(chooser, expansion=price)
             chooser = self._choosers[key]
         variable = self._add(chooser, operands, results)
         for at in signature.factors.by_products:  # no kernel reads it, so another mesh makes zeros of its own
