@@ -19,25 +19,32 @@ _LETTERS = string.ascii_lowercase[8:] + string.ascii_lowercase[:8]
 
 
 def spell_rule(factors: Factors) -> str:
-    """A rule as `([i, k], [k, j]) -> ([i, j]) {i=8, j=2, k=4} sum={k}`, with `*` for what is never split."""
-    order = list(dict.fromkeys(f for dims in factors.results + factors.operands for f in dims if f >= 0))
+    """A rule as `([i, k], [k, j]) -> ([i, j]) {i=8, j=2, k=4} sum={k}`, with `*` for what is never split,
+    and `ij` for a dimension of several factors."""
+    every = [
+        [factors.of_dim(at, dim) for dim in range(len(dims))]
+        for at, dims in enumerate(factors.operands + factors.results)
+    ]
+    operands, results = every[: len(factors.operands)], every[len(factors.operands) :]
+    order = list(dict.fromkeys(f for dims in results + operands for dim in dims for f in dim))
     names = {factor: _LETTERS[at] if at < len(_LETTERS) else f"f{at}" for at, factor in enumerate(order)}
 
-    def tensors(each: Iterable[tuple[int, ...]]) -> str:
-        return ", ".join(f"[{', '.join(names.get(factor, '*') for factor in dims)}]" for dims in each)
+    def tensors(each: Iterable[list[tuple[int, ...]]]) -> str:
+        words = (("".join(names[factor] for factor in dim) or "*" for dim in dims) for dims in each)
+        return ", ".join(f"[{', '.join(dims)}]" for dims in words)
 
     def listed(label: str, items: Iterable[object]) -> str:
         members = ", ".join(map(str, items))
         return members and f"{label}{{{members}}}"
 
-    computed = [dims for at, dims in enumerate(factors.results) if at not in factors.by_products]
+    computed = list(factors.computed())
     reduced = [factor for factor in order if any(factor not in dims for dims in computed)]
     kinds = dict.fromkeys(factors.reductions[factor] for factor in reduced if factors.reductions[factor])
     passed: dict[frozenset[int], list[str]] = {}
-    for kind, operands in factors.linear:
-        passed.setdefault(operands, []).append(kind)
+    for kind, members in factors.linear:
+        passed.setdefault(members, []).append(kind)
     parts = [
-        f"({tensors(factors.operands)}) -> ({tensors(factors.results)})",
+        f"({tensors(operands)}) -> ({tensors(results)})",
         listed("", (f"{names[f]}={'?' if factors.sizes[f] == DYNAMIC else factors.sizes[f]}" for f in order)),
         *(listed(f"{kind}=", (names[f] for f in reduced if factors.reductions[f] == kind)) for kind in kinds),
         listed("divides=", (f"{names[f]}:{factors.units[f]}" for f in order if factors.units[f])),

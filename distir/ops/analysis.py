@@ -10,9 +10,9 @@ from distir.layout import DYNAMIC, Shape, Tensor
 from distir.layout.tensor import ITEM_SIZES, shapes_agree
 from distir.ops.entry import UNMODELLED
 from distir.ops.registry import is_unknown_in_place, lookup
-from distir.ops.rule import Call, Dim, Dims, Entry, NoRule, Operand, Rule
+from distir.ops.rule import Call, Dim, Dims, Entry, NoRule, Operand, Product, Rule
 from distir.ops.rule_helpers import factor_of
-from distir.planning.factors import Factors
+from distir.planning.factors import Compound, Factors
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ def infer(call: Call, rule: Rule) -> list[Operand]:
     def size(dim: Dim) -> int:
         if dim is None or isinstance(dim, str):
             return sizes.get(dim or "", DYNAMIC)
-        return dim if isinstance(dim, int) else dim[1]
+        return dim if isinstance(dim, int) else dim.size if isinstance(dim, Product) else dim[1]
 
     results: list[Operand] = []
     for index, entry in enumerate(rule.results):
@@ -201,9 +201,17 @@ def factors_of(call: Call, rule: Rule | None, unbounded: Collection[int] = ()) -
     operands = _pair(call, call.operands, known.operands)
     results = _pair(call, call.results or (), known.results)
     sizes: dict[str, set[int]] = {}
-    for _, tensor, dims in operands + results:
-        labels = [factor_of(dim) for dim in dims or ()]
-        for name, n in zip(labels, tensor.shape):
+    products: list[tuple[int, int, Product]] = []
+    for at, (_, tensor, dims) in enumerate(operands + results):
+        named: list[tuple[str | None, int]] = []
+        for place, (dim, n) in enumerate(zip(dims or (), tensor.shape)):
+            if isinstance(dim, Product):
+                products.append((at, place, dim))
+                named += dim.factors
+            else:
+                named.append((factor_of(dim), n))
+        labels = [name for name, _ in named]
+        for name, n in named:
             if name:
                 # A diagonal cannot be split: an axis cuts one dimension of a tensor at most.
                 sizes.setdefault(name, set()).update({n} if labels.count(name) == 1 else {n, 1})
@@ -217,11 +225,32 @@ def factors_of(call: Call, rule: Rule | None, unbounded: Collection[int] = ()) -
             units[name] = 1 if DYNAMIC in seen else math.gcd(*seen)
         if name in known.units:
             units[name] = math.gcd(units.get(name, 0), known.units[name])
+    for _, _, product in products:
+        for major, n in product.factors[:-1]:
+            if major:
+                units[major] = 1 if n == DYNAMIC else math.gcd(units.get(major, 0), n)
+    for _, _, product in products * len(products):  # one product may block a factor of another
+        blocked = False
+        for part, n in product.factors:
+            if part and blocked:
+                units[part] = 1
+            blocked = blocked or (n != 1 and (part is None or units.get(part) == 1))
     names = [name for name, seen in sizes.items() if units.get(name) != 1 and seen != {1}]
     index = {name: at for at, name in enumerate(names)}
 
+    def major_of(dim: Dim) -> int:
+        if isinstance(dim, Product):
+            return next((index[name] for name, _ in dim.factors if name in index), -1)
+        return index.get(factor_of(dim) or "", -1)
+
     def flat(leaf: _Leaf) -> tuple[int, ...]:
-        return tuple(index.get(factor_of(dim) or "", -1) for dim in leaf.dims or (None,) * leaf.tensor.ndim)
+        return tuple(map(major_of, leaf.dims or (None,) * leaf.tensor.ndim))
+
+    compounds = []
+    for at, place, product in products:
+        if len(kept := [(index[name], n) for name, n in product.factors if name in index]) > 1:
+            members, extents = zip(*kept)
+            compounds.append(Compound(at, place, members, extents[:-1]))
 
     def among(slots: Any) -> frozenset[int]:
         return frozenset(at for at, leaf in enumerate(operands) if leaf.slot in slots)
@@ -241,4 +270,5 @@ def factors_of(call: Call, rule: Rule | None, unbounded: Collection[int] = ()) -
         expanded=frozenset(index[name] for name in known.expanded if name in index),
         by_products=frozenset(at for at, leaf in enumerate(results) if rule and leaf.dims is None),
         flops=flops_of(call, rule),
+        compounds=tuple(compounds),
     )

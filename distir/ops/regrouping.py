@@ -1,4 +1,4 @@
-"""Which dimensions a reshape keeps whole runs of, so that they can be split alike before and after it."""
+"""The factors that a reshape keeps, so that they can be split alike before and after it."""
 
 import math
 from collections import Counter
@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 from distir.layout import DYNAMIC, Shape
-from distir.ops.rule import Dim, Dims
+from distir.ops.rule import Dim, Dims, Product
 
 
 @dataclass(frozen=True)
@@ -70,17 +70,64 @@ def solved(source: Sequence[Size], spec: Sequence[Size]) -> list[Size]:
     return [n if n != DYNAMIC else 0 if source.count(0) > rest.count(0) else missing for n in spec]
 
 
-def regrouped(source: Sequence[Size], target: Sequence[Size]) -> tuple[Dims, Dims]:
-    """The dimensions of a reshape's rule. Two are split alike if each is the outermost of one run of
-    elements."""
-    before: list[Dim] = list(map(declared, source))
-    after: list[Dim] = list(map(declared, target))
-    if 0 in source:
-        return tuple(before), tuple(after)
-    for i, n in enumerate(source):
+_Parts = dict[int, list[tuple[str | None, int]]]
+"""The factors found so far in each dimension of a shape."""
+
+
+def _divides(part: Size, whole: Size, following: Sequence[Size]) -> bool:
+    """Whether a static size is surely a major factor of `whole`, given the sizes that follow it."""
+    if isinstance(part, Monomial):
+        return False
+    if isinstance(whole, int):
+        return whole % part == 0
+    return any(total([part, *following[:count]]) == whole for count in range(1, len(following) + 1))
+
+
+def _factor_run(
+    shapes: Sequence[Sequence[Size]], starts: Sequence[int], found: Sequence[_Parts], prefix: str
+) -> None:
+    """Note the factors that two shapes share, from two dimensions that start at the same element."""
+    at = list(starts)
+    left = [shape[dim] for shape, dim in zip(shapes, at)]
+    while True:
+        name = f"{prefix}{at[0]}_{at[1]}"
+        ending = [s for s in (0, 1) if _divides(left[s], left[1 - s], shapes[s][at[s] + 1 :])]
+        side = ending[0] if len(ending) == 1 else 0
+        later = [dim for dim, n in enumerate(shapes[side]) if dim > at[side] and n != 1]
+        if len(ending) != 1 or not later:
+            is_shared = left[0] == left[1] or DYNAMIC not in map(declared, left)
+            for parts, dim, n in zip(found, at, left):
+                parts.setdefault(dim, []).append((name if is_shared else None, declared(n)))
+            return
+        for parts, dim in zip(found, at):
+            parts.setdefault(dim, []).append((name, declared(left[side])))
+        left[1 - side] = _product(left[1 - side], left[side], -1)
+        at[side], left[side] = later[0], shapes[side][later[0]]
+
+
+def _dim(size: Size, parts: Sequence[tuple[str | None, int]]) -> Dim:
+    if len(parts) > 1:
+        return Product(tuple(parts))
+    return (parts[0][0], declared(size)) if parts and parts[0][0] else declared(size)
+
+
+def regrouped(source: Sequence[Size], target: Sequence[Size], prefix: str = "d") -> tuple[Dims, Dims]:
+    """The dimensions of a reshape's rule, in the factors that the two shapes share."""
+    before: _Parts = {}
+    after: _Parts = {}
+    for i, n in enumerate(() if 0 in source or 0 in target else source):
         for j, m in enumerate(target):
-            if 1 in (n, m) or (n != m and DYNAMIC in (declared(n), declared(m))):
+            if 1 in (n, m) or i in before or j in after:
                 continue
             if total(source[:i]) == total(target[:j]) or total(source[i:]) == total(target[j:]):
-                before[i], after[j] = (f"d{i}", declared(n)), (f"d{i}", declared(m))
-    return tuple(before), tuple(after)
+                _factor_run((source, target), (i, j), (before, after), prefix)
+    return (
+        tuple(_dim(n, before.get(i, ())) for i, n in enumerate(source)),
+        tuple(_dim(m, after.get(j, ())) for j, m in enumerate(target)),
+    )
+
+
+def factor_names(dims: Dims) -> list[str]:
+    """The names of all factors of a reshape's dimensions."""
+    pairs = [pair for dim in dims for pair in (dim.factors if isinstance(dim, Product) else [dim])]
+    return [pair[0] for pair in pairs if isinstance(pair, tuple) and pair[0]]

@@ -1,20 +1,39 @@
 """How an op may be split: its factors, and the pending reductions that it lets through."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from distir.errors import CompileError, Location
-from distir.layout import Tensor
+from distir.layout import DYNAMIC, Tensor
 
-Dim = str | int | tuple[str, int] | None
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """A dimension that is several factors, major to minor: `Product((("b", 8), ("s", 128)))`.
+
+    A factor can be split evenly where those before it are cut into single elements, and the last one unevenly
+    too. One whose name is None is never split.
+    """
+
+    factors: tuple[tuple[str | None, int], ...]
+
+    @property
+    def size(self) -> int:
+        sizes = [size for _, size in self.factors]
+        return DYNAMIC if DYNAMIC in sizes else math.prod(sizes)
+
+
+Dim = str | int | tuple[str, int] | Product | None
 """One dimension in a rule.
 
 - `"i"`: the factor i. Every dimension with that factor is split alike.
 - `None`, or a size: never split. A result needs the size, which may be `DYNAMIC`.
 - `("i", 32)`: the factor i in a result whose size is not that of the operands.
+- A `Product`: several factors.
 
-Where the sizes of one factor differ (4096 reshaped to 32x128), it is split only into a number of
+Where the sizes of one factor differ (6x4 reshaped to 4x6), it is split only into a number of
 parts that divides them all. Sizes that are all `DYNAMIC` count as equal.
 """
 

@@ -11,8 +11,28 @@ Split = tuple[Role, ...]
 """The mesh axes given to each factor, outermost first, and then to each reduction let through."""
 
 
+class Compound(NamedTuple):
+    """A dimension that is several factors, major to minor.
+
+    A layout can say a split of one of them only where those before it are cut into single elements.
+    """
+
+    tensor: int
+    """Counts the operands, and then the results."""
+    dim: int
+    factors: tuple[int, ...]
+    sizes: tuple[int, ...]
+    """The size of each factor but the last."""
+
+    def allows(self, mesh: Mesh, split: Split) -> bool:
+        return all(
+            not split[minor] or mesh.parts(split[major]) == size
+            for major, minor, size in zip(self.factors, self.factors[1:], self.sizes)
+        )
+
+
 class Factors(NamedTuple):
-    """An op as the search sees it: for each dimension of each tensor its factor's index, or -1."""
+    """An op as the search sees it: for each dimension of each tensor its major factor's index, or -1."""
 
     sizes: tuple[int, ...]
     units: tuple[int, ...]
@@ -25,6 +45,24 @@ class Factors(NamedTuple):
     expanded: frozenset[int] = frozenset()
     by_products: frozenset[int] = frozenset()
     flops: int = 0
+    compounds: tuple[Compound, ...] = ()
+
+    def of_dim(self, tensor: int, dim: int) -> tuple[int, ...]:
+        """The factors of a dimension, major to minor. `tensor` counts the operands, and then the results."""
+        for compound in self.compounds:
+            if compound.tensor == tensor and compound.dim == dim:
+                return compound.factors
+        major = (self.operands + self.results)[tensor][dim]
+        return (major,) if major >= 0 else ()
+
+    def of_tensor(self, tensor: int) -> tuple[int, ...]:
+        """All factors of a tensor, among which may be -1."""
+        count = len(self.operands)
+        found = self.operands[tensor] if tensor < count else self.results[tensor - count]
+        for compound in self.compounds:
+            if compound.tensor == tensor:
+                found += compound.factors[1:]
+        return found
 
     @property
     def unsplit(self) -> Split:
@@ -33,17 +71,21 @@ class Factors(NamedTuple):
     def allows(self, mesh: Mesh, split: Split) -> bool:
         if any(unit % mesh.parts(axes) for unit, axes in zip(self.units, split)):
             return False
+        if self.compounds and not all(compound.allows(mesh, split) for compound in self.compounds):
+            return False
         # Reductions of different kinds do not commute, so no tensor gets two.
         kinds = {kind for (kind, _), axes in zip(self.linear, split[len(self.sizes) :]) if axes}
         for factor, kind in enumerate(self.reductions):
-            if split[factor] and any(factor not in dims for dims in self._computed()):
+            if split[factor] and any(factor not in dims for dims in self.computed()):
                 kinds.add(kind or "")
         if len(kinds - {""}) > 1:
             return False
         return not (self.is_expanded(split) and any(split[len(self.sizes) :]))
 
-    def _computed(self) -> Iterator[tuple[int, ...]]:
-        return (dims for at, dims in enumerate(self.results) if at not in self.by_products)
+    def computed(self) -> Iterator[tuple[int, ...]]:
+        """The factors of each result that is no by-product."""
+        first = len(self.operands)
+        return (self.of_tensor(first + at) for at in range(len(self.results)) if at not in self.by_products)
 
     def is_expanded(self, split: Split) -> bool:
         return any(split[factor] for factor in self.expanded)
@@ -77,19 +119,23 @@ class Factors(NamedTuple):
                 for axis in split[factor]
             ]
 
-        def layout(dims: tuple[int, ...], pending: list[tuple[int, str]]) -> Layout:
-            return Layout(mesh, tuple([split[f] if f >= 0 else () for f in dims]), tuple(pending))
+        def layout(tensor: int, dims: tuple[int, ...], pending: list[tuple[int, str]]) -> Layout:
+            cuts = [split[f] if f >= 0 else () for f in dims]
+            for compound in self.compounds:
+                if compound.tensor == tensor:
+                    cuts[compound.dim] = tuple(axis for f in compound.factors for axis in split[f])
+            return Layout(mesh, tuple(cuts), tuple(pending))
 
-        operands = []
+        operands, first = [], len(self.operands)
         for at, dims in enumerate(self.operands):
             pending = [(axis, kind) for (kind, members), axes in passed if at in members for axis in axes]
             if at in self.addends:
-                pending += reduced(dims, self.results[0])
-            operands.append(layout(dims, pending))
+                pending += reduced(self.of_tensor(at), self.of_tensor(first))
+            operands.append(layout(at, dims, pending))
         through = [(axis, kind) for (kind, _), axes in passed for axis in axes]
         results = [
-            layout(dims, [] if at in self.by_products else through + reduced(dims))
-            for at, dims in enumerate(self.results)
+            layout(at, dims, [] if at - first in self.by_products else through + reduced(self.of_tensor(at)))
+            for at, dims in enumerate(self.results, first)
         ]
         return operands, results
 
@@ -100,16 +146,26 @@ class Factors(NamedTuple):
         wider = (*split[:at], axes, *split[at + 1 :])
         return wider if self.allows(mesh, wider) else split
 
+    def shares(self, mesh: Mesh, tensor: int, dim: int, axes: Role) -> list[tuple[int, Role]]:
+        """The factors that `axes` split when they split a dimension, each with its share of them."""
+        found = []
+        for compound in self.compounds:
+            if compound.tensor == tensor and compound.dim == dim:
+                for factor, size in zip(compound.factors, compound.sizes):
+                    count = next((n for n in range(len(axes)) if mesh.parts(axes[:n]) == size), len(axes))
+                    found.append((factor, axes[:count]))
+                    axes = axes[count:]
+        found += [(factor, axes) for factor in self.of_dim(tensor, dim)[-1:]]
+        return [(factor, share) for factor, share in found if share]
+
     def follow(self, mesh: Mesh, given: Sequence[Layout | None]) -> Split:
         """The split that keeps as much of the operands' layouts as it can, earlier operands first."""
         split = self.unsplit
         here = [layout if layout and layout.mesh == mesh else None for layout in given]
-        for dims, layout in zip(self.operands + self.results, here):
-            for factor, axes in zip(dims, layout.dims if layout else ()):
-                if factor >= 0 and axes:
-                    split = self.widened(
-                        mesh, split, factor, tuple(axis for axis in axes if mesh.shape[axis] > 1)
-                    )
+        for tensor, (dims, layout) in enumerate(zip(self.operands + self.results, here)):
+            for dim, axes in enumerate(layout.essential.dims[: len(dims)] if layout else ()):
+                for factor, share in self.shares(mesh, tensor, dim, axes) if axes else ():
+                    split = self.widened(mesh, split, factor, share)
         for at, (kind, members) in enumerate(self.linear, len(self.sizes)):
             pending = [layout.pending if (layout := here[member]) else () for member in members]
             shared = [axis for axis in range(mesh.ndim) if all((axis, kind) in each for each in pending)]

@@ -24,11 +24,18 @@ class _Tie:
         self.dims = factors.operands + factors.results
         self.split = factors.unsplit
 
-    def accept(self, factor: int, axes: Axes) -> bool:
+    def accept(self, tensor: int, dim: int, axes: Axes) -> Iterator[tuple[Value, int, Axes]]:
+        """Take in the split of one dimension, and give the dimensions whose splits that changes."""
         before = self.split
-        if factor >= 0:
-            self.split = self.factors.widened(self.mesh, before, factor, axes)
-        return self.split != before
+        for factor, share in self.factors.shares(self.mesh, tensor, dim, axes):
+            self.split = self.factors.widened(self.mesh, self.split, factor, share)
+        if self.split == before:
+            return
+        for at, (value, dims) in enumerate(zip(self.values, self.dims)):
+            for there in range(len(dims)):
+                members = self.factors.of_dim(at, there)
+                if any(self.split[factor] != before[factor] for factor in members):
+                    yield value, there, tuple(axis for factor in members for axis in self.split[factor])
 
 
 def infer_inputs(
@@ -53,21 +60,29 @@ def infer_inputs(
     while queue:
         value, mesh, dim, axes = queue.popleft()
         for tie, at in ties.get(value, ()):
-            if tie.mesh != mesh or not tie.accept(factor := tie.dims[at][dim], axes):
-                continue
-            for other, dims in zip(tie.values, tie.dims):
-                if factor in dims and other not in bound and assignment.home.get(other) == mesh:
-                    there, held = dims.index(factor), reached.setdefault(other, [()] * other.ndim)
-                    fits = other.shape[there] == DYNAMIC or other.shape[there] >= mesh.parts(axes)
-                    if fits and not held[there] and not any(a in taken for taken in held for a in axes):
-                        held[there] = axes
-                        queue.append((other, mesh, there, axes))
+            for other, there, cuts in tie.accept(at, dim, axes) if tie.mesh == mesh else ():
+                if other not in bound and assignment.home.get(other) == mesh:
+                    held = reached.setdefault(other, [()] * other.ndim)
+                    if _deepens(held, there, cuts) and _fits(other.shape[there], mesh.parts(cuts)):
+                        held[there] = cuts
+                        queue.append((other, mesh, there, cuts))
     layouts = {v: bound.get(v) or Layout(assignment.home[v], tuple(reached[v])) for v in inputs}
     for weight, state in _optimizer_state(program):
         like = bound.get(weight) or layouts.get(weight)
         if like and state in reached and state.shape == weight.shape and assignment.home[state] == like.mesh:
             layouts[state] = Layout(like.mesh, like.dims)
     return layouts
+
+
+def _fits(size: int, parts: int) -> bool:
+    return size == DYNAMIC or size >= parts
+
+
+def _deepens(held: list[Axes], dim: int, axes: Axes) -> bool:
+    """Whether `axes` are those that split a dimension so far, followed by some that are free."""
+    count = len(held[dim])
+    added = axes[count:]
+    return axes[:count] == held[dim] and bool(added) and not any(a in taken for taken in held for a in added)
 
 
 def _optimizer_state(program: Block) -> Iterator[tuple[Value, Value]]:

@@ -47,13 +47,15 @@ test_gradients = on_each(GRADIENTS, check_gradient)
 @pytest.mark.parametrize(
     ("shape", "spec", "split", "units"),
     [
-        ((4, 4), (16,), (True, False), (4,)),  # shards of the inner dimension would interleave
-        ((6, 2), (12,), (True, False), (6,)),  # in 4 parts, 4,4,4,0 is not 3,3,3,3
-        ((12,), (3, 4), (True,), (3,)),  # in 2 parts, a row would be cut
-        ((5, 8), (5, 1, 2, 4), (True, True), (0, 2)),
-        ((-1, 3, 4), (-1, 12), (True, True, False), (0, 3)),
+        ((4, 4), (16,), (True, True), (4, 0)),  # the minor factor only once the major one is wholly split
+        ((6, 2), (12,), (True, True), (6, 0)),  # in 4 parts, 4,4,4,0 is not 3,3,3,3
+        ((12,), (3, 4), (True,), (3, 0)),  # in 2 parts, a row would be cut
+        ((5, 8), (5, 1, 2, 4), (True, True), (0, 2, 0)),
+        ((-1, 3, 4), (-1, 12), (True, True, True), (0, 3, 0)),
         ((-1, 3, 4), (-1, 4), (False, False, True), (0,)),  # the dynamic size changes
-        ((-1, -1, 8), (0, 0, 2, 4), (True, True, True), (0, 0, 2)),
+        ((-1, -1, 8), (0, 0, 2, 4), (True, True, True), (0, 0, 2, 0)),
+        ((2, -1, 4), (-1, 4), (True, True, True), (2, 0, 0)),
+        ((6, 4), (4, 6), (True, False), (2,)),
         ((-1, 4), (4, -1), (False, False), ()),
     ],
 )

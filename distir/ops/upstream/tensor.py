@@ -17,7 +17,7 @@ from distir.ops.builder import NodeBuilder
 from distir.ops.entry import Changes
 from distir.ops.kernel_helpers import ints, working_dtype
 from distir.ops.registry import define
-from distir.ops.regrouping import regrouped, symbolic, total
+from distir.ops.regrouping import declared, factor_names, regrouped, symbolic, total
 from distir.ops.rule import Call, Dim, Dims, Rule
 from distir.ops.rule_helpers import RuleOf, declared_shape, dims_of, factors_in, moving
 from distir.ops.upstream.structure import Body
@@ -91,11 +91,13 @@ def _grouped(expanded: Shape, groups: Sequence[Sequence[int]], splits_dynamic: b
     several: list[Dim] = [] if groups else list(expanded)
     for at, group in enumerate(groups):
         members = [sizes[dim] for dim in group]
-        for dims, side in zip(regrouped([total(members)], members), (collapsed, several)):
-            for dim in dims:
-                is_split = isinstance(dim, tuple) and (splits_dynamic or dim[1] != DYNAMIC)
-                size = dim[1] if isinstance(dim, tuple) else dim
-                side.append((f"d{at}", size) if is_split and isinstance(size, int) else size)
+        whole = total(members)
+        if splits_dynamic or declared(whole) != DYNAMIC:
+            one, parts = regrouped([whole], members, prefix=f"g{at}_")
+        else:
+            one, parts = (DYNAMIC,), tuple(map(declared, members))
+        collapsed += one
+        several += parts
     return tuple(collapsed), tuple(several)
 
 
@@ -123,7 +125,7 @@ def _reshape_rule(call: Call) -> Rule:
     if DYNAMIC in x.shape + shape:
         return Rule([], [shape], flops=0)
     before, after = regrouped(x.shape, shape)
-    return Rule([before], [after], expanded=factors_in(before), flops=0)
+    return Rule([before], [after], expanded=factor_names(before), flops=0)
 
 
 def _box(lists: Sequence[Sequence[int]], dynamic: Sequence[Array], shape: Shape) -> tuple[Any, ...]:

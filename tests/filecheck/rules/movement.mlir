@@ -9,9 +9,9 @@ func.func @any_reduction_passes_a_transpose(%x: tensor<4x6xf32>) -> tensor<6x4xf
 }
 
 // -----
-// CHECK-LABEL: @a_parted_dimension_splits_by_its_outer_part(
-// CHECK: "([i, j], [*]) -> ([i, j, *]) {i=4, j=6} divides={j:6}
-func.func @a_parted_dimension_splits_by_its_outer_part(%x: tensor<4x24xf32>) -> tensor<4x6x4xf32> {
+// CHECK-LABEL: @a_parted_dimension_is_several_factors(
+// CHECK: "([i, jk], [*]) -> ([i, j, k]) {i=4, j=6, k=4} divides={j:6}
+func.func @a_parted_dimension_is_several_factors(%x: tensor<4x24xf32>) -> tensor<4x6x4xf32> {
   %c1 = "pd_op.full_int_array"() {value = [4, 6, 4], dtype = "int64"} : () -> tensor<3xi64>
   %r = "pd_op.reshape"(%x, %c1) : (tensor<4x24xf32>, tensor<3xi64>) -> tensor<4x6x4xf32>
   func.return %r : tensor<4x6x4xf32>
@@ -19,7 +19,7 @@ func.func @a_parted_dimension_splits_by_its_outer_part(%x: tensor<4x24xf32>) -> 
 
 // -----
 // CHECK-LABEL: @a_dynamic_size_that_stays_can_be_split(
-// CHECK: "([i, j, *], [*]) -> ([i, j]) {i=?, j=6}
+// CHECK: "([i, j, k], [*]) -> ([i, jk]) {i=?, j=6, k=4}
 func.func @a_dynamic_size_that_stays_can_be_split(%x: tensor<?x6x4xf32>) -> tensor<?x24xf32> {
   %c1 = "pd_op.full_int_array"() {value = [0, 24], dtype = "int64"} : () -> tensor<2xi64>
   %r = "pd_op.reshape"(%x, %c1) : (tensor<?x6x4xf32>, tensor<2xi64>) -> tensor<?x24xf32>

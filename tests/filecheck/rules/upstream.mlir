@@ -67,9 +67,9 @@ func.func @a_product_cannot_be_pending_in_one_operand(%x: tensor<4xf32>) -> tens
 }
 
 // -----
-// CHECK-LABEL: @a_collapse_splits_by_its_outer_dimension(
-// CHECK: "([i, *]) -> ([i]) {i=4} divides={i:4}
-func.func @a_collapse_splits_by_its_outer_dimension(%x: tensor<4x6xf32>) -> tensor<24xf32> {
+// CHECK-LABEL: @a_collapsed_dimension_is_several_factors(
+// CHECK: "([i, j]) -> ([ij]) {i=4, j=6} divides={i:4}
+func.func @a_collapsed_dimension_is_several_factors(%x: tensor<4x6xf32>) -> tensor<24xf32> {
   %r = tensor.collapse_shape %x [[0, 1]] : tensor<4x6xf32> into tensor<24xf32>
   func.return %r : tensor<24xf32>
 }
