@@ -37,9 +37,13 @@ class Model(NamedTuple):
     tokens: tuple[int, int]
     inputs: dict[str, str]
     output: str
+    narrowing: int = 1
+    """What the width and the hidden size are divided by."""
 
     def shape(self, name):
-        return (*self.tokens, WIDTH) if name == "x" else SHAPES[name]
+        if name in ("x", "target"):
+            return (*self.tokens, WIDTH // self.narrowing)
+        return tuple(n if n == ADAPTER else n // self.narrowing for n in SHAPES[name])
 
     def __str__(self):
         sharded = ", ".join(f"{name}={words}" for name, words in self.inputs.items() if "S" in words)
@@ -124,7 +128,7 @@ class DistirOps:
         return self.op("add", x, y)
 
     def gelu(self, x):
-        return self.op("gelu", x)
+        return self.op("gelu", x, approximate=True)
 
     def norm(self, x, gain, bias):
         return self.op("layer_norm", x, gain, bias, begin_norm_axis=2, epsilon=1e-5)
@@ -151,7 +155,7 @@ class JaxOps:
     def attend(self, *qkv):
         einsum = self.jax.numpy.einsum
         q, k, v = (x.reshape(*x.shape[:2], HEADS, -1) for x in qkv)
-        weights = self.jax.nn.softmax(einsum("bshd,bthd->bhst", q, k) * math.sqrt(HEADS / WIDTH))
+        weights = self.jax.nn.softmax(einsum("bshd,bthd->bhst", q, k) / math.sqrt(q.shape[3]))
         return einsum("bhst,bthd->bshd", weights, v).reshape(qkv[0].shape)
 
 

@@ -1,21 +1,25 @@
 """Whole-program plans beside XLA's and DTensor's, as modelled times of one step on 8 ranks.
 
-    python benchmarks/plans.py [--count 24] [--first-seed 0] [--patience 5]
+    python benchmarks/plans.py [--count 24] [--first-seed 0] [--patience 5] [--kinds forward coarse fine]
 
-Needs torch, and jax with the packages that `peers.xla_devices` names, but no GPU. The models are the named
-ones of models.py and `--count` randomly annotated MLPs and GPT blocks. XLA's plan is the HLO that Shardy
-and the GPU pipeline compile. DTensor's is what it dispatches on rank 0, with flattened meshes and the better
-of its two planners. On three mesh axes they can search for many minutes, so each is stopped after
-`--patience` seconds of CPU time; the table marks those models.
+Needs jax with the packages that `peers.xla_devices` names, but no GPU. The models are the named ones of
+models.py and `--count` randomly annotated MLPs and GPT blocks. Each is compiled as a forward pass, and as
+the coarse and the fine training step of training.py, which are first run at a small size to check that
+distir and JAX compute the same. XLA's plan is the HLO that Shardy and the GPU pipeline compile.
+
+DTensor is compared on the forward passes, if torch is installed. Its plan is what it dispatches on rank 0,
+with flattened meshes and the better of its two planners. On three mesh axes they can search for many
+minutes, so each is stopped after `--patience` seconds of CPU time; the table marks those models.
 
 The default cost model prices all three: work, bytes received and collectives, on the busiest rank. Work
 is that of the matrix products, at 2 flops a multiply-add. Other ops count for nobody, as each compiler
-cuts and fuses them differently; they are under 0.1% of distir's work here. Nothing runs on a device.
+cuts and fuses them differently. Nothing runs on a device.
 The exit status is 1 if a peer's plan is faster than distir's anywhere.
 """
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import math
 import re
@@ -27,10 +31,12 @@ from typing import NamedTuple
 import peers
 from distir.passes.box import steps_of
 from models import NAMED, RANKS, JaxOps, TorchOps, drawn, module_of
+from training import GRAINS, check_agreement, inputs_of, jax_step, outputs_of, step_module
 
 import distir
-from distir.graph.nodes import STEP
+from distir.graph.nodes import STEP, leaves
 
+KINDS = ("forward", *GRAINS)
 TIE = 1.001
 """distir also weighs the work that is not counted here, so times this close are equal."""
 
@@ -59,13 +65,18 @@ def from_tally(flops, tally):
 
 
 def product_flops(program):
-    """The work of the matrix products in a rank's graph. No model transposes a left operand."""
-    products = (node for node in program.walk() if node.name == "pd_op.matmul")
-    return sum(2 * node.results[0].tensor.size * node.operands[0].shape[-1] for node in products)
+    """The work of the matrix products in a rank's graph. A gradient op has one for each of its results."""
+    flops = 0
+    for node in program.walk():
+        if node.name in ("pd_op.matmul", "pd_op.matmul_grad"):
+            product = node.results[0] if node.name == "pd_op.matmul" else node.operands[2]
+            depth = node.operands[0].shape[-2 if node.attrs.get("transpose_x") else -1]
+            flops += 2 * product.tensor.size * depth * len(leaves(node.results))
+    return flops
 
 
-def distir_figures(model):
-    plan = distir.partition(module_of(model))
+def distir_figures(model, kind):
+    plan = distir.partition(module_of(model) if kind == "forward" else step_module(model, kind))
     steps = [
         "; ".join(
             f"{step.kind} of {tensor} from {step.source} to {step.target}" for step, tensor in steps_of(node)
@@ -92,20 +103,26 @@ def hlo_flops(hlo):
     return flops
 
 
-def xla_figures(model, devices):
+def xla_figures(model, kind, devices):
     import jax
 
-    def sharding(words, name):
-        return peers.xla_sharding(devices, model.mesh, words.split(), len(model.shape(name)))
+    def sharding(words, shape):
+        return peers.xla_sharding(devices, model.mesh, words.split(), len(shape))
 
-    inputs = {
-        name: jax.ShapeDtypeStruct(model.shape(name), "float32", sharding=sharding(words, name))
-        for name, words in model.inputs.items()
-    }
-    step = jax.jit(
-        lambda arrays: model.forward(JaxOps(), **arrays), out_shardings=sharding(model.output, "x")
+    def step(arrays):
+        if kind == "forward":
+            return {"y": model.forward(JaxOps(), **arrays)}
+        return jax_step(model, kind, **arrays)
+
+    given, wanted = (
+        (model.inputs, {"y": model.output}) if kind == "forward" else (inputs_of(model), outputs_of(model))
     )
-    hlo = step.lower(inputs).compile().as_text()
+    inputs = {
+        name: jax.ShapeDtypeStruct(model.shape(name), "float32", sharding=sharding(words, model.shape(name)))
+        for name, words in given.items()
+    }
+    outputs = {name: sharding(wanted[name], x.shape) for name, x in jax.eval_shape(step, inputs).items()}
+    hlo = jax.jit(step, out_shardings=outputs).lower(inputs).compile().as_text()
     return from_tally(hlo_flops(hlo), peers.xla_tally(hlo, RANKS))
 
 
@@ -170,22 +187,26 @@ def dtensor_plan(model, min_cost, patience):
 
 def dtensor_figures(model, patience):
     """The better plan of DTensor's two planners, if either has one, and a note on any that has none."""
+    if not importlib.util.find_spec("torch"):
+        return None, "torch is not installed"
     plans = {name: dtensor_plan(model, name == "min-cost", patience) for name in ("greedy", "min-cost")}
     found = [plan for plan in plans.values() if isinstance(plan, Figures)]
     notes = [f"{name} {plan}" for name, plan in plans.items() if isinstance(plan, str)]
     return min(found, key=lambda figures: figures.seconds, default=None), ", ".join(notes)
 
 
-def compare(model, devices, patience):
+def compare(model, kind, devices, patience):
     """Print a row of the table. Returns distir's figures, and those of each peer that has a plan."""
-    ours, (dtensor, note) = distir_figures(model), dtensor_figures(model, patience)
-    theirs = {"XLA": xla_figures(model, devices), "DTensor": dtensor}
+    ours, theirs, note = distir_figures(model, kind), {"XLA": xla_figures(model, kind, devices)}, ""
+    if kind == "forward":
+        theirs["DTensor"], note = dtensor_figures(model, patience)
     cells = [
         f"{peer.seconds / ours.seconds:9.2f} {peer.flops / ours.flops:5.2f}" if peer else f"{'-':>9} {'-':>5}"
         for peer in theirs.values()
     ]
     mesh, tokens = "x".join(map(str, model.mesh)), math.prod(model.tokens)
-    print(f"{model.name:22} {mesh:>5} {tokens:7} {ours.seconds * 1e3:10.3f}", *cells, note, flush=True)
+    row = f"{model.name:22} {kind:7} {mesh:>5} {tokens:7} {ours.seconds * 1e3:10.3f}"
+    print(row, *cells, note, flush=True)
     return ours, {name: peer for name, peer in theirs.items() if peer}
 
 
@@ -194,7 +215,8 @@ def summarize(title, results):
         if ratios := [theirs[peer].seconds / ours.seconds for ours, theirs in results if peer in theirs]:
             faster, slower = sum(r > TIE for r in ratios), sum(r * TIE < 1 for r in ratios)
             print(
-                f"{title}: {statistics.geometric_mean(ratios):.2f}x {peer} in the geometric mean; "
+                f"{title}: {statistics.geometric_mean(ratios):.2f}x {peer} in the geometric mean, "
+                f"{statistics.median(ratios):.2f}x in the median; "
                 f"faster on {faster}, level on {len(ratios) - faster - slower}, slower on {slower}"
             )
 
@@ -204,18 +226,26 @@ def main():
     parser.add_argument("--count", type=int, default=24, help="how many random models")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--patience", type=float, default=5, help="CPU seconds for each DTensor planner")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, help="which programs to compare")
     args = parser.parse_args()
     devices = peers.xla_devices("gpu", RANKS)
+    if set(args.kinds) & set(GRAINS):
+        for model in {model.forward: model for model in NAMED}.values():
+            check_agreement(model)
     models = [*NAMED, *map(drawn, range(args.first_seed, args.first_seed + args.count))]
     print("The peers' time and work are multiples of distir's.\n")
-    print(f"{'model':22} {'mesh':>5} {'tokens':>7} {'distir ms':>10} {'XLA':>9}  work {'DTensor':>9}  work")
-    results = [compare(model, devices, args.patience) for model in models]
+    print(f"{'model':30} {'mesh':>5} {'tokens':>7} {'distir ms':>10} {'XLA':>9}  work {'DTensor':>9}  work")
+    results = {
+        kind: [compare(model, kind, devices, args.patience) for model in models] for kind in args.kinds
+    }
     print()
-    summarize("named", results[: len(NAMED)])
-    summarize("random", results[len(NAMED) :])
+    for kind, rows in results.items():
+        summarize(f"{kind}, named", rows[: len(NAMED)])
+        summarize(f"{kind}, random", rows[len(NAMED) :])
     losses = [
-        f"\n{model}\n  distir: {ours}\n  {name}: {peer}"
-        for model, (ours, theirs) in zip(models, results)
+        f"\n{kind} {model}\n  distir: {ours}\n  {name}: {peer}"
+        for kind, rows in results.items()
+        for model, (ours, theirs) in zip(models, rows)
         for name, peer in theirs.items()
         if ours.seconds > peer.seconds * TIE
     ]
