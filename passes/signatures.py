@@ -10,9 +10,9 @@ from distir.ops.analysis import call_of, check_results, factors_of, rule_of
 from distir.ops.builder import NodeBuilder
 from distir.ops.registry import lookup
 from distir.ops.rule import Call, Rule
-from distir.ops.rule_helpers import is_bounded
+from distir.ops.rule_helpers import factor_of, is_bounded
 from distir.planning.choices import Chooser
-from distir.planning.factors import Split
+from distir.planning.factors import Factors, Split
 
 _IGNORED_ATTRS = frozenset({"stop_gradient", "persistable", "struct_name", "op_role", "chunk_id", "salt"})
 
@@ -49,7 +49,11 @@ class Signature:
         """The operands that must be finite for the first result to be; None if that is not enough."""
         entry = lookup(node.name)
         self.is_random = entry is not None and entry.is_random(node.attrs)
+        self.splices = entry is not None and entry.splices
         self.factors = factors_of(call, self.rule, self.unbounded)
+        self._aligned = _aligned(self.rule, self.factors) if self.rule and self.rule.ragged else {}
+        if always := {factor for factor, count in self._aligned.items() if count % mesh.size == 0}:
+            self.factors = self.factors._replace(expanded=self.factors.expanded - always)
         tensors = [value.tensor for value in leaves([*node.operands, *node.results])]
         self.chooser = Chooser(
             self.factors, mesh, tensors, [1.0] * len(tensors), touched=touched(node, self.rule)
@@ -63,16 +67,40 @@ class Signature:
             self._variants[operands] = Signature(self.node, self.mesh, bounded=operands)
         return self._variants[operands]
 
-    def expansion(self, used: Sequence[bool]) -> Expansion:
-        """The op's expansion, without what only its unused results need."""
+    def is_expanded(self, split: Split) -> bool:
+        """Whether the op is replaced by its expansion under a split."""
+        return any(
+            split[factor] and self._aligned.get(factor, 1) % self.mesh.parts(split[factor])
+            for factor in self.factors.expanded
+        )
+
+    def _cuts(self, split: Split) -> dict[tuple[int, int], tuple[int, ...]]:
+        """The sizes of the axes that split each expanded or ragged dimension of each operand."""
+        return {
+            (at, dim): tuple(self.mesh.shape[axis] for axis in split[factor])
+            for at, dims in enumerate(self.factors.operands if split else ())
+            for dim, factor in enumerate(dims)
+            if (factor in self.factors.expanded or factor in self._aligned) and split[factor]
+        }
+
+    def expansion(self, used: Sequence[bool], split: Split = ()) -> Expansion:
+        """The op's expansion under a split, without what only its unused results need."""
         entry = lookup(self.node.name)
         if entry is None or entry.expand is None:
             raise CompileError(
                 f"the rule of {self.node.name} lists expanded factors, but it has no expansion"
             )
-        if (key := tuple(used)) not in self._expansions:
+        cuts, key = self._cuts(split), (tuple(used),)
+        if key not in self._expansions and (cut_key := (*key, tuple(cuts.items()))) in self._expansions:
+            return self._expansions[cut_key]
+        if key not in self._expansions:
             given = {name: value for name, value in self.node.attrs.items() if name in entry.expand_attrs}
-            builder, args = NodeBuilder(), [Value(value.tensor) for value in leaves(self.node.operands)]
+            args = [Value(value.tensor) for value in leaves(self.node.operands)]
+            wanted_slots = enumerate(regroup(self.node.results, list(used)))
+            builder = NodeBuilder(
+                {(args[at], dim): sizes for (at, dim), sizes in cuts.items()},
+                [at for at, slot in wanted_slots if not any(leaves([slot]))],
+            )
             try:
                 made = entry.expand(builder, *regroup(self.node.operands, args), **given)
             except (CompileError, TypeError, ValueError) as error:
@@ -88,8 +116,19 @@ class Signature:
                 elif results[at] is None:  # a by-product, which only ops that ignore it may be given
                     results[at] = builder.full([max(n, 0) for n in declared.shape], 0, declared.dtype)
             nodes = pruned(builder.nodes, leaves(results), lambda _: True)
-            self._expansions[key] = Expansion(args, nodes, results, {})
+            found = Expansion(args, nodes, results, {})
+            return self._expansions.setdefault(cut_key if builder.depends_on_cuts else key, found)
         return self._expansions[key]
+
+
+def _aligned(rule: Rule, factors: Factors) -> dict[int, int]:
+    """For each ragged factor of the first operand, what its parts must divide for no row to cross."""
+    return {
+        factor: rule.ragged[name]
+        for dims, numbered in zip(leaves(rule.operands[:1]), factors.operands)
+        for name, factor in zip(map(factor_of, dims), numbered)
+        if factor >= 0 and name is not None and name in rule.ragged
+    }
 
 
 def touched(node: Node, rule: Rule | None) -> list[bool]:

@@ -90,7 +90,7 @@ def _verify_rule(node: Node, signatures: Signatures) -> None:
     factors = signature.with_bounded(signature.unbounded).factors  # whoever chose the layouts may know more
     split = factors.follow(mesh, operands + results)
     needs, gives = factors.layouts(mesh, split)
-    if factors.is_expanded(split):
+    if signature.is_expanded(split):
         raise _fault(
             node, f"cannot run on each rank alone with {_spelled(operands)}, as it needs an expansion"
         )

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, Self
 
-from xdsl.dialects.builtin import I64, ArrayAttr, DenseArrayBase, IntegerAttr, StringAttr, i64
+from xdsl.dialects.builtin import I64, ArrayAttr, DenseArrayBase, FloatAttr, IntegerAttr, StringAttr, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import (
     AnyOf,
@@ -45,11 +45,13 @@ from distir.dialects.checks import pairs, require, require_tensor, tensors
 from distir.dialects.xdsl_internals import kept_on_attribute
 from distir.errors import LayoutError
 from distir.layout import DYNAMIC, REDUCTIONS
+from distir.planning.splice import Splice
 
 Integers = DenseArrayBase[I64]
 Rows = ArrayAttr[Integers]
 
 _FUNCTIONAL = "attr-dict `:` functional-type(operands, results)"
+_SPLICE = ("sizes", "size", "runs", "parts")
 
 
 def _builtin(value: Any, is_rows: bool) -> Attribute | None:
@@ -296,6 +298,47 @@ class ExchangeOp(_GroupOp):
 
 
 @irdl_op_definition
+class SpliceOp(_GroupOp):
+    """A `prim.splice` of tensors that `parts` cuts along `dim`. Each member receives the rows that it lacks.
+
+    `sizes`, `size` and `runs` count the rows of the whole tensors. One of a single row is not cut.
+    """
+
+    name = "comm.splice"
+    inputs = var_operand_def()
+    result = result_def()
+    parts = attr_def(Integers)
+    dim = attr_def(IntegerAttr[I64])
+    sizes = attr_def(Integers)
+    size = attr_def(IntegerAttr[I64])
+    runs = attr_def(Rows)
+    fill = attr_def(AnyOf.get(FloatAttr, ValueAttr))
+    custom_directives = (Table,)
+    assembly_format = (
+        "$inputs `group` $group `parts` $parts `dim` $dim `from` $sizes `to` $size "
+        f"`runs` custom<Table>($runs) {_FUNCTIONAL}"
+    )
+
+    def verify_(self) -> None:
+        splice, dim = Splice.from_attrs({key: self.value(key) for key in _SPLICE}), self.value("dim")
+        size, (result,) = len(self.members()), tensors(self.results)
+        is_grid = min(splice.cuts, default=1) > 0 and math.prod(splice.cuts) == size
+        require(is_grid, f"parts {list(splice.cuts)} do not make a group of {size}")
+        require(0 <= dim < result.ndim, "the attribute dim must be a dimension of the result")
+        require(
+            0 < len(self.inputs) == len(splice.sizes), "the attribute sizes must have one for each operand"
+        )
+        require(isinstance(self.value("fill"), float), "the attribute fill must be a float")
+        try:
+            splice.check()
+        except ValueError as error:
+            raise VerifyException(str(error)) from None
+        shape = tuple(DYNAMIC if at == dim else n for at, n in enumerate(result.shape))
+        for operand in tensors(self.operands):
+            require_tensor(operand, shape, result.dtype, "operand")
+
+
+@irdl_op_definition
 class BroadcastOp(_GroupOp):
     """Gives every member the root's tensor. Only the root has an operand."""
 
@@ -340,5 +383,5 @@ class RecvOp(_PointToPointOp):
 
 
 OPS: tuple[type[IRDLOperation], ...] = (
-    AllReduceOp, AllGatherOp, ReduceScatterOp, AllToAllOp, ExchangeOp, BroadcastOp, SendOp, RecvOp,
+    AllReduceOp, AllGatherOp, ReduceScatterOp, AllToAllOp, ExchangeOp, SpliceOp, BroadcastOp, SendOp, RecvOp,
 )  # fmt: skip

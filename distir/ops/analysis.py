@@ -221,7 +221,7 @@ def factors_of(call: Call, rule: Rule | None, unbounded: Collection[int] = ()) -
                 sizes[dim[0]].add(dim[1])
     units: dict[str, int] = {}
     for name, seen in sizes.items():
-        if len(seen) > 1:
+        if len(seen) > 1 and name not in known.ragged:
             units[name] = 1 if DYNAMIC in seen else math.gcd(*seen)
         if name in known.units:
             units[name] = math.gcd(units.get(name, 0), known.units[name])

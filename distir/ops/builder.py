@@ -1,6 +1,6 @@
 """Builds nodes with inferred result types."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from distir.errors import CompileError
@@ -17,10 +17,26 @@ Argument = Value | Sequence[Value] | Sequence[int] | float | None
 
 
 class NodeBuilder:
-    """Appends ops to `nodes`. `b.op("sum", x, (1,), keepdim=True)` gives the result of a `pd_op.sum`."""
+    """Appends ops to `nodes`. `b.op("sum", x, (1,), keepdim=True)` gives the result of a `pd_op.sum`.
 
-    def __init__(self) -> None:
+    For an expansion, `cuts` says how the op's operands are split, and `unused` lists its idle results.
+    """
+
+    def __init__(
+        self, cuts: Mapping[tuple[Value, int], tuple[int, ...]] | None = None, unused: Collection[int] = ()
+    ) -> None:
         self.nodes: list[Node] = []
+        self.unused = unused
+        self.depends_on_cuts = False
+        self._cuts = cuts or {}
+
+    def cuts(self, operand: Value, dim: int) -> tuple[int, ...]:
+        """The sizes of the mesh axes, outermost first, that split an expanded dimension of an operand.
+
+        An expansion that asks is built once for each answer.
+        """
+        self.depends_on_cuts = True
+        return self._cuts.get((operand, dim), ())
 
     def op(self, name: str, /, *operands: Argument, **attrs: Any) -> Value:
         """Append an op, and return its first result."""

@@ -94,6 +94,10 @@ class OpDef:
     """Whether the op keeps its operand's elements in order, and changes only the shape."""
     unreshapes: bool = False
     """Whether the op is the gradient of such an op. It takes that op's operand, and its result's gradient."""
+    splices: bool = False
+    """Whether the op copies `runs` of rows along `dim`, so that ranks exchange those that they lack."""
+    local_op: Callable[[Call], tuple[str, Mapping[str, Any]] | None] | None = None
+    """From a rank's call, the name and the attributes of another op that it runs in this one's place."""
     corrected: Callable[[Call], Sequence[Shape | None]] | None = None
     """The true shape of each result, where Paddle may have declared a wrong one."""
     domain: Domain = field(default_factory=Domain)

@@ -20,7 +20,7 @@ _FAMILIES = {
         tensor_arrays softmax norms channel_norms losses indexing sorting convolution pooling random
         optimizers multi_tensor loss_scaling attention fused
     """,
-    "prim": "basic sizes gather random fused local",
+    "prim": "basic sizes gather random fused local splice",
     "upstream": "scalars linalg tensor",
 }
 """The modules of each folder under `ops`, whose import enters their ops."""

@@ -118,6 +118,9 @@ class Rule:
     """Result dtypes. The default is the `dtype` attribute, else that of the first operand."""
     flops: int | None = None
     """The work on one device. The default is one for each element of the largest tensor."""
+    ragged: Mapping[str, int] = field(default_factory=dict)
+    """Factors that split into any number of parts although their sizes differ, since rows are spliced across
+    shards. Where the number of parts divides the count given, no row crosses, and the op is not expanded."""
 
     @property
     def moved(self) -> Collection[int] | None:

@@ -243,6 +243,7 @@ def gradient_rule(forward: RuleOf, operands: str, results: str, **fields: Any) -
             multipliers=() if is_linear else [at for at in range(len(roles)) if at not in seeds],
             expanded=ahead.expanded,
             units=ahead.units,
+            ragged=ahead.ragged,
             dtypes=[next((tensor.dtype for tensor in leaves([inputs[n]])), None) for n in wanted],
             flops=None if ahead.flops is None else ahead.flops * min(needed, 2),
         )

@@ -15,6 +15,7 @@ from distir.planning.exchange import Exchange
 from distir.runtime.kernels import Env, Instruction, check_shape
 from distir.runtime.packing import Packing, Spans, bytes_of, joined, parted
 from distir.runtime.shards import extents, index_of, whole_shape
+from distir.runtime.splicing import Splicing
 
 NOTHING = np.empty(0, np.uint8)
 _NO_SPANS = Spans((), (), 0)
@@ -288,6 +289,16 @@ def _exchange(node: Node, group: tuple[int, ...], rank: int) -> Communication:
     return communicate
 
 
+def _splice(node: Node, group: tuple[int, ...], rank: int) -> Communication:
+    splicing = Splicing(node.attrs, group.index(rank))
+
+    def communicate(arrays: list[Array]) -> Requests:
+        data, sent, received = splicing.pack(arrays)
+        return [splicing.unpack(arrays, (yield Request("all_to_all", group, data, node, sent, received)))]
+
+    return communicate
+
+
 def _copy(node: Node, group: tuple[int, ...], rank: int) -> Communication:
     """A broadcast, a send or a receive."""
     kind, root = (
@@ -313,6 +324,7 @@ _COLLECTIVES = {
     "comm.all_gather": _all_gather,
     "comm.all_to_all": _all_to_all,
     "comm.exchange": _exchange,
+    "comm.splice": _splice,
     "comm.broadcast": _copy,
     "comm.send": _copy,
     "comm.recv": _copy,

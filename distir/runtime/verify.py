@@ -25,6 +25,9 @@ def _terms(node: Node) -> str:
     name = PAIRWISE if node.name in ("comm.send", "comm.recv") else node.name
     if name == "comm.all_to_all":  # its shapes differ from rank to rank
         tensors = [value.dtype for value in operands]
+    elif name == "comm.splice":  # only the number of rows does
+        dim = node.attrs.get("dim")
+        tensors = [f"{v.dtype}{[n for at, n in enumerate(v.shape) if at != dim]}" for v in results]
     elif name == "comm.exchange":  # its attributes say it all
         tensors = []
     else:

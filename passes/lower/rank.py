@@ -33,6 +33,7 @@ from distir.planning.step import Step
 from ..box import steps_of
 from ..dynamic_shapes import DynamicSizes, Size
 from ..signatures import types_of
+from ..splices import SplitSplice, split_splice
 from ..verify import mesh_of
 from .steps import LocalStep, local_step
 
@@ -53,6 +54,7 @@ class Lowering:
         self._tensors: dict[tuple[Tensor, Layout | None], Tensor] = {}
         self._localized: dict[tuple[Any, ...], tuple[Mapping[str, Any], Changes]] = {}
         self._steps: dict[tuple[Any, ...], tuple[LocalStep | None, StepAttrs]] = {}
+        self._splices: dict[tuple[SplitSplice, float], StepAttrs] = {}
         self._superseded: set[Value] = set()
         self._sizes = DynamicSizes()
         self._any_dynamic = False
@@ -127,9 +129,24 @@ class Lowering:
         elif made and made[0].layout is None:
             if any(a.shape != b.shape for a, b in zip(given, operands)):
                 _follow_short_shards(local)
-        elif (entry := lookup(node.name)) and entry.localize and any(map(_is_split, given + made)):
-            self._localize(node, local, entry.localize, nodes)
+        elif entry := lookup(node.name):
+            if entry.localize and any(map(_is_split, given + made)):
+                self._localize(node, local, entry.localize, nodes)
+            if entry.local_op and (other := entry.local_op(call_of(local))):
+                (local.name, local.attrs), local.origin = other, None
+            if entry.splices and (spliced := split_splice(node)):
+                self._splice(spliced, local)
         nodes.append(local)
+
+    def _splice(self, spliced: SplitSplice, local: Node) -> None:
+        """Make a rank's splice an exchange or, where no rank lacks a row, a splice of its own rows."""
+        key = spliced, local.attrs.get("fill", 0.0)
+        if key not in self._splices:
+            self._splices[key] = partial(spliced.local_attrs, key[1])
+        if spliced.communicates:
+            local.name, local.operands, local.origin = "comm.splice", leaves(local.operands), None
+        self.by_rank[local] = self._splices[key]
+        local.attrs = self.by_rank[local](self.rank)
 
     def _localize(
         self, node: Node, local: Node, localize: Callable[..., Mapping[Any, Any]], nodes: list[Node]

@@ -38,6 +38,11 @@ class Work:
         return sum(cost.work_seconds(rate, *op) * count for op, count in self._ops.items())
 
     def _measure(self, node: Node) -> _Measure:
+        if node in self._moves and "runs" in node.attrs:  # a splice copies its rows, wherever they come from
+            call = call_of(node)
+            sizes = [value.tensor.nbytes for value in leaves(node.results)]
+            read = sum(value.tensor.nbytes for value in leaves(node.operands))
+            return _Measure(flops_of(call, None), read + sum(sizes), sizes)
         if node.name in INPUT_NAMES or node in self._moves or node.blocks:
             sizes = [value.tensor.nbytes for value in leaves(node.results)]
             return _Measure(0, sum(sizes) if node.name == "prim.term" else 0, sizes)

@@ -12,6 +12,7 @@ from distir.planning.cost import CostModel
 from distir.planning.traffic import step_channel, step_traffic
 
 from ..box import steps_of
+from ..splices import split_splice
 
 
 @dataclass(frozen=True, order=True)
@@ -72,4 +73,9 @@ def traffic_of(boxed: Block, ranks: Sequence[int], cost: CostModel) -> list[tupl
             moved[2, at] += traffic.sent
         counts += times * moved
         seconds += times * step_channel(pairs[0][0], cost).seconds(moved[0], moved[1])
+    for spliced, times in Counter(filter(None, map(split_splice, boxed.walk()))).items():
+        traffic = spliced.traffic()
+        at = np.searchsorted(known, traffic.ranks)
+        counts[:, at] += times * np.array([traffic.collectives, traffic.received, traffic.sent])
+        seconds[at] += times * spliced.channel(cost).seconds(traffic.collectives, traffic.received)
     return list(zip(*counts.tolist(), seconds.tolist()))

@@ -14,6 +14,7 @@ from distir.planning.factors import Split
 from distir.planning.reshard import plan_reshard
 
 from ..signatures import Expansion, Signature, Signatures
+from ..splices import SplitSplice, split_splice
 
 
 class Version(NamedTuple):
@@ -196,11 +197,13 @@ class Emitter:
     def split(self, node: Node, signature: Signature, split: Split, used: Sequence[bool]) -> None:
         """Emit an op under a split: as it is or, if the split calls for that, as its expansion."""
         needs, gives = signature.chooser.layouts(split)
-        if not signature.factors.is_expanded(split):
-            self.place(node, signature.mesh, needs, gives)
+        if not signature.is_expanded(split):
+            placed = self.place(node, signature.mesh, needs, gives)
+            if signature.splices and (spliced := split_splice(placed)):
+                self._exchange(spliced, node)
             self.splits.append((signature, split))
             return
-        expansion = signature.expansion(used)
+        expansion = signature.expansion(used, split)
         for arg, source, need in zip(expansion.args, leaves(node.operands), needs):
             self.versions[arg] = [Version(self.need(source, need, node), len(self.scopes) - 1)]
         if split not in expansion.inner_splits:
@@ -214,6 +217,16 @@ class Emitter:
                 if value.source is inner and inner not in expansion.args:
                     value.source = source
                 self.versions[source] = [Version(value, len(self.scopes) - 1)]
+
+    def _exchange(self, spliced: SplitSplice, node: Node) -> None:
+        """Count the rows that a splice moves between ranks."""
+        if self.policy.strict and spliced.communicates:
+            raise CompileError(
+                "an op needs communication that is not written as a reshard: "
+                f"ranks lack rows along dimension {spliced.dim}, which is split",
+                node.location,
+            )
+        self.seconds_moving += spliced.seconds(self.policy.cost)
 
     def _inline(self, steps: list["_Inner"], outer: Node) -> None:
         for inner, signature, split, used in steps:
@@ -248,23 +261,26 @@ def _inner_splits(
 ) -> list[_Inner]:
     """Each op of an expansion follows its operands. One that they leave whole follows its users."""
     layouts: dict[Value, Layout] = dict(zip(expansion.args, needs))
+    wanted: dict[Value | None, Layout | None] = dict(zip(expansion.results, gives))
     steps: list[tuple[Node, Signature | None, Split]] = []
     for node in expansion.nodes:
         if is_constant(node):
             steps.append((node, None, ()))
             continue
         signature = signatures.of(node, mesh)
-        split = signature.chooser.follow(tuple(map(layouts.get, leaves(node.operands))))
+        given = tuple(map(layouts.get, leaves(node.operands)))
+        if signature.splices:  # a single row is whole, and so cannot say how the result is split
+            given += tuple(map(wanted.get, leaves(node.results)))
+        split = signature.chooser.follow(given)
         layouts.update(zip(leaves(node.results), signature.chooser.layouts(split)[1]))
         steps.append((node, signature, split))
-    wanted: dict[Value | None, Layout | None] = dict(zip(expansion.results, gives))
     for at, (node, found, split) in reversed(list(enumerate(steps))):
         if found is None:
             continue
         operands = leaves(node.operands)
         if not any(split):
             guess = found.chooser.follow((*[None] * len(operands), *map(wanted.get, leaves(node.results))))
-            if not (operands and found.factors.is_expanded(guess)):
+            if not (operands and found.is_expanded(guess)):
                 steps[at] = node, found, (split := guess)
         for value, need in zip(operands, found.chooser.layouts(split)[0]):
             wanted[value] = need if wanted.get(value, need) == need else None
