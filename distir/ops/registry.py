@@ -18,9 +18,9 @@ _FAMILIES = {
     "paddle": """
         constants unary elementwise reductions scans linalg reshapes permutes diagonals slicing set_value
         tensor_arrays softmax norms channel_norms losses indexing sorting convolution pooling random
-        optimizers multi_tensor loss_scaling attention fused
+        optimizers multi_tensor loss_scaling attention rotary fused
     """,
-    "prim": "basic sizes gather random fused local splice",
+    "prim": "basic sizes gather random attention fused local splice blockwise",
     "upstream": "scalars linalg tensor",
 }
 """The modules of each folder under `ops`, whose import enters their ops."""

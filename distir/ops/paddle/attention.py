@@ -1,56 +1,106 @@
-"""Flash attention and rotary embedding, written out as their definitions."""
+"""Flash attention and its gradient. Under any split, no rank holds its whole matrix of scores.
+
+| Split | What the expansion does |
+|---|---|
+| Queries | Takes the keys and values whole. If causal, ranks first trade queries to even their work |
+| Keys | Finds each query's highest score, and then sums over each rank's keys |
+| Heads, past those of the keys | Repeats the heads of the keys and values, so that each rank has its own |
+"""
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from distir.layout import DYNAMIC, Tensor
-from distir.ops.paddle.random import dropped, kept
-from distir.ops.paddle.softmax import softmax_grad
-from distir.ops.prim.gather import SELECT, take
+from distir.layout.tensor import nominal, shapes_agree
+from distir.ops.prim.attention import FACTORS, divisor, per_key, per_query, per_score, product_flops
 from distir.ops.prim.random import key_for
-from distir.ops.rule import Call, Dims, Entry, Rule
-from distir.ops.rule_helpers import dims_of, gradient_rule, summing
-from distir.ops.tracing import Term, along, apply, define_formula, extent, positions
-
-_HEADS_FIRST, _LAST_TWO = (0, 2, 1, 3), (0, 1, 3, 2)
-
-
-def _per_query_head(x: Term, q: Term) -> Term:
-    """Keys or values as batch x heads x length x width, with shared heads repeated."""
-    shared = x.shape[2] not in (1, q.shape[2])
-    return (x.repeat(q.shape[2] // x.shape[2], 2) if shared else x).transpose(_HEADS_FIRST)
+from distir.ops.prim.splice import splice
+from distir.ops.rule import Call, Rule
+from distir.ops.rule_helpers import gradient_rule
+from distir.ops.tracing import Term, Traced, apply, define_formula, dot, extent, positions
+from distir.planning.causal import Sharing, sharing
+from distir.planning.pending import SHORT_RANGE, WIDE
+from distir.planning.splice import Cuts, Run
 
 
-def _per_own_head(grad: Term, like: Term) -> Term:
-    grad, heads = grad.transpose(_HEADS_FIRST), like.shape[2]
-    if grad.shape[2] == heads:
-        return grad
-    if heads == 1:
-        return grad.sum((2,), keepdims=True)
-    return grad.reshape((*grad.shape[:2], heads, grad.shape[2] // heads, grad.shape[3])).sum((3,))
+def _cuts(x: Term, dim: int) -> Cuts:
+    return x.builder.cuts(x.value, dim) if isinstance(x, Traced) else ()
 
 
-def _weights(q: Term, k: Term, mask: Term, causal: bool) -> Term:
-    """How much each query attends to each key. A query that may see no key attends to none."""
-    scores = q.transpose(_HEADS_FIRST) @ _per_query_head(k, q).transpose(_LAST_TWO)
-    scores *= 1 / math.sqrt(q.shape[3])
-    if mask is not None:
-        scores = scores + mask
-    if causal:  # the last query sees every key
-        seen = along(positions(q, 1) + (extent(k, 1) - extent(q, 1)), 0, 2) >= positions(k, 1)
-        scores = np.where(seen, scores, -np.inf)
-    limits = np.finfo(scores.dtype)
-    powers = np.exp(scores - np.maximum(scores.max((3,), keepdims=True, initial=-np.inf), limits.min))
-    powers /= np.maximum(powers.sum((3,), keepdims=True), limits.tiny)
-    return powers
+def _spliced(x: Term, dim: int, size: int, runs: Sequence[Run]) -> Term:
+    """`x` with its rows rearranged, if there are any runs."""
+    return Traced(x.builder, splice(x.builder, [x.value], dim, size, runs)) if runs else x
 
 
-def _thinned(x: Term, key: Term, dropout: float) -> Term:
-    rate = x.dtype.type(dropout)
-    return dropped(x, kept(key, x, rate), rate) if dropout else x
+def _sharing(queries: int, keys: int, query_cuts: Cuts = (), key_cuts: Cuts = ()) -> Sharing:
+    """That of causal attention. A dynamic number of queries cannot be traded."""
+    assumed, least = nominal((queries, keys))
+    keys = max(assumed, least) if DYNAMIC in (queries, keys) else keys
+    return sharing(assumed, keys, query_cuts, key_cuts, trade=queries != DYNAMIC)
+
+
+def _copies(heads: int, shared: int, parts: int) -> int:
+    """How often each shared head must be repeated for every part of the heads to find its own."""
+    if shared in (1, heads):
+        return 1
+    group = heads // shared
+    return next((n for n in range(1, group) if group % n == 0 and shared * n % parts == 0), group)
+
+
+class _Attention:
+    """A use of attention, with its operands arranged for the `prim` ops."""
+
+    def __init__(
+        self, q: Term, k: Term, v: Term, mask: Term, key: Term, dropout: float, causal: bool
+    ) -> None:
+        causal = causal and q.shape[1] != 1  # the last query sees every key
+        query_cuts, key_cuts = _cuts(q, 1), _cuts(k, 1)
+        self.splits_keys = bool(key_cuts)
+        dealt = _sharing(q.shape[1], k.shape[1], query_cuts, key_cuts) if causal else Sharing((), 1.0)
+        self._trades = dealt.runs
+        self._shared = k.shape[2]
+        self._copies = _copies(q.shape[2], self._shared, math.prod(_cuts(q, 2)))
+        self._repeats = [Run(0, 0, at, self._shared, 1, self._copies) for at in range(self._copies)]
+
+        places = [positions(q, 0), positions(q, 2)] if dropout else []
+        if dropout or causal:
+            places += [self._query_positions(q), positions(k, 1)]
+        if mask is not None and mask.ndim > 1 and mask.shape[-2] == q.shape[1]:
+            mask = self.traded(mask, mask.ndim - 2)
+        shift = extent(k, 1) - extent(q, 1) if causal else None
+        self._scoring = self.traded(q), self._repeated(k), mask, places or None, shift
+        self._mixing = self._repeated(v), key if dropout else None
+        self._attrs = {"share": dealt.share} if causal else {}
+        self._dropout = {"dropout": dropout} if dropout else {}
+
+    def traded(self, x: Term, dim: int = 1) -> Term:
+        """A tensor with a row for each query, dealt out evenly, or else dealt back."""
+        return _spliced(x, dim, x.shape[dim], self._trades)
+
+    def _query_positions(self, q: Term) -> Term:
+        """Each rank works out all of them, which is quicker than trading its own."""
+        rows = self.traded(positions(q, 1), 0)
+        return apply("prim.whole_along", rows, dim=0) if self._trades else rows
+
+    def _repeated(self, x: Term) -> Term:
+        if self._copies == 1:
+            return x
+        x = _spliced(x, 2, self._shared * self._copies, self._repeats)
+        return x.astype(WIDE) if x.value.dtype in SHORT_RANGE else x  # its gradient is the term of a sum
+
+    def unrepeated(self, grad: Term) -> Term:
+        """The gradient of the keys or values, from that of their repeated heads."""
+        runs = [run.reversed() for run in self._repeats]
+        return grad if self._copies == 1 else _spliced(grad, 2, self._shared, runs)
+
+    def peaks(self) -> Term:
+        """The highest score of each query."""
+        return apply("prim.attention_peaks", *self._scoring, **self._attrs)
+
+    def apply(self, name: str, *operands: Term) -> Any:
+        """The results of a `prim` op that takes these operands after those of the use."""
+        return apply(name, *self._scoring, *self._mixing, *operands, **self._attrs, **self._dropout)
 
 
 def _flash_attn(
@@ -59,47 +109,44 @@ def _flash_attn(
     call_index: int = 0,
 ) -> tuple[Term, ...]:  # fmt: skip
     key = key_for(q, None, 0, salt, run_seed, call_index) if fixed_key is None else fixed_key
-    weights = _thinned(_weights(q, k, mask, causal), key, 0 if is_test else dropout)
-    return (weights @ _per_query_head(v, q)).transpose(_HEADS_FIRST), None, None, key
+    use = _Attention(q, k, v, mask, key, 0 if is_test else dropout, causal)
+    mixed, totals = use.apply("prim.attention", use.peaks() if use.splits_keys else None)
+    return use.traded(mixed / divisor(totals) if use.splits_keys else mixed), None, None, key
 
 
 def _flash_attn_grad(
     q: Term, k: Term, v: Term, out: Term, log_sums: Term, key: Term, mask: Term, grad: Term,
     *, dropout: float = 0.0, causal: bool = False,
 ) -> tuple[Term, ...]:  # fmt: skip
-    weights, grad = _weights(q, k, mask, causal), grad.transpose(_HEADS_FIRST)
-    v_grad = _thinned(weights, key, dropout).transpose(_LAST_TWO) @ grad
-    weights_grad = _thinned(grad @ _per_query_head(v, q).transpose(_LAST_TWO), key, dropout)
-    scores_grad = softmax_grad(weights, weights_grad) * (1 / math.sqrt(q.shape[3]))
-    q_grad = (scores_grad @ _per_query_head(k, q)).transpose(_HEADS_FIRST)
-    k_grad = scores_grad.transpose(_LAST_TWO) @ q.transpose(_HEADS_FIRST)
-    return q_grad, _per_own_head(k_grad, k), _per_own_head(v_grad, v)
+    use = _Attention(q, k, v, mask, key, dropout, causal)
+    grad, peaks, totals, slopes = use.traded(grad), None, None, None
+    if use.splits_keys:
+        mixed, totals = use.apply("prim.attention", peaks := use.peaks())
+        slopes = dot(mixed, grad, (3,)) / divisor(totals)
+    q_grad, k_grad, v_grad = use.apply("prim.attention_grad", peaks, totals, slopes, grad)
+    return use.traded(q_grad), use.unrepeated(k_grad), use.unrepeated(v_grad)
 
 
 def _flash_attn_rule(call: Call) -> Rule:
     q, k, v = map(call.tensor, range(3))
-    (batch, queries, heads, width), (_, keys, shared, _) = q.shape, k.shape
-    if width == DYNAMIC or (shared and heads % shared) or shared == DYNAMIC != heads:
+    (_, queries, heads, width), (_, keys, shared, _) = q.shape, k.shape
+    if width == DYNAMIC or (heads % shared if shared else heads) or shared == DYNAMIC != heads:
         raise ValueError(f"queries {q} do not go with keys {k}")
-    pair = ("batch", "key", 1 if shared == 1 else "head", None)
-    mask: Entry = None
-    if call.operands[4]:
-        if not call.tensor(4).is_float:
-            raise ValueError(f"the mask is added to the scores, so it cannot be {call.tensor(4)}")
-        shape = call.tensor(4).shape
-        mask = tuple(
-            1 if n == 1 else dim for n, dim in zip(shape, ("batch", "head", "query", "key")[-len(shape) :])
-        )
-    expanded = ["key", "query"] if call.attrs.get("causal") else ["key"]
-    if call.attrs.get("dropout") and not call.attrs.get("is_test"):
-        expanded = ["batch", "head", "query", "key"]
+    if not shapes_agree(k.shape[:3], v.shape[:3]):
+        raise ValueError(f"keys {k} do not go with values {v}")
+    if isinstance(mask := call.operands[4], Tensor) and not mask.is_float:
+        raise ValueError(f"the mask is added to the scores, so it cannot be {mask}")
+    causal, draws = call.attrs.get("causal"), call.attrs.get("dropout") and not call.attrs.get("is_test")
+    ragged = {"head": 1 if draws else shared} if 1 < shared < heads and shared == v.shape[2] else {}
+    share = _sharing(queries, keys).share if causal and queries != 1 else 1
     return Rule(
-        [("batch", "query", "head", None), pair, pair, None, mask],
-        [("batch", "query", "head", v.shape[3]), None, None, (2,)],
-        reductions=dict.fromkeys(("batch", "head", "query", "key")),
-        expanded=expanded,
+        [per_query(None), per_key(k), per_key(v), None, per_score(mask)],
+        [per_query(v.shape[3]), None, None, (2,)],
+        reductions=dict.fromkeys(FACTORS),
+        expanded=FACTORS if draws else ["key", *(["query"] if causal else []), *ragged],
         dtypes=[q.dtype, None, None, "int64"],
-        flops=2 * Tensor((batch, heads, queries, keys)).size * (width + v.shape[3]),
+        flops=product_flops(q, k, width + v.shape[3], share),
+        ragged=ragged,
     )
 
 
@@ -109,85 +156,3 @@ define_formula(
     _flash_attn_grad,
     gradient_rule(_flash_attn_rule, "x0 x1 x2 y0 y2 y3 x4 g0", "x0 x1 x2"),
 )
-
-
-def _waves(
-    x: Term, sin: Term, cos: Term, ids: Term, adjacent: bool, time_major: bool, base: float
-) -> list[Term]:
-    """The sines and cosines of each position, shaped to broadcast against `x`."""
-    time = 0 if time_major else 1
-    if sin is not None and ids is None and _table_length(sin) == x.shape[time] != DYNAMIC:
-        return [np.expand_dims(_table(wave), (1 - time, 2)) for wave in (sin, cos)]
-    steps = along(positions(x, time), 1, 2) if ids is None else ids
-    steps = np.expand_dims(steps.transpose((1, 0)) if time_major else steps, (2,))
-    if sin is not None:
-        return [take(_table(wave), steps, SELECT) for wave in (sin, cos)]
-    width = x.shape[3]
-    pairs = (positions(x, 3) // 2 if adjacent else positions(x, 3) % (width // 2)).astype(x.dtype)
-    angles = np.expand_dims(steps.astype(x.dtype), (3,)) * np.exp(pairs * (-2 * math.log(base) / width))
-    return [np.sin(angles), np.cos(angles)]
-
-
-def _table(wave: Term) -> Term:
-    return wave.squeeze((0, 2)) if wave.ndim == 4 else wave
-
-
-def _table_length(wave: Any) -> int:
-    return int(wave.shape[wave.ndim // 4])
-
-
-def _rotary(
-    q: Term, k: Term, v: Term, sin: Term, cos: Term, ids: Term,
-    *, use_neox_rotary_style: bool = True, time_major: bool = False, rotary_emb_base: float = 10000.0,
-) -> tuple[Term, ...]:  # fmt: skip
-    sin, cos = _waves(q, sin, cos, ids, use_neox_rotary_style, time_major, rotary_emb_base)
-    return tuple(
-        None if x is None else x * cos + apply("prim.quarter_turn", x, adjacent=use_neox_rotary_style) * sin
-        for x in (q, k, v)
-    )
-
-
-def _rotary_grad(
-    sin: Term, cos: Term, ids: Term, q: Term, k: Term, v: Term,
-    *, use_neox_rotary_style: bool = True, time_major: bool = False, rotary_emb_base: float = 10000.0,
-) -> tuple[Term, ...]:  # fmt: skip
-    sin, cos = _waves(q, sin, cos, ids, use_neox_rotary_style, time_major, rotary_emb_base)
-    return tuple(
-        None if x is None else x * cos - apply("prim.quarter_turn", x * sin, adjacent=use_neox_rotary_style)
-        for x in (q, k, v)
-    )
-
-
-def _rotary_rule(call: Call) -> Rule:
-    q, (sin, _, ids) = call.tensor(0), call.operands[3:]
-    time = 0 if call.attrs.get("time_major") else 1
-    tensors: list[Entry] = [
-        dims_of(x.shape, (2, 3) if x.shape[2] == 1 else (3,)) if isinstance(x, Tensor) else None
-        for x in call.operands[:3]
-    ]
-    aligned = isinstance(sin, Tensor) and ids is None and _table_length(sin) == q.shape[time] != DYNAMIC
-    table: Dims | None = None
-    if aligned:
-        table = (1, f"d{time}", 1, None) if call.tensor(3).ndim == 4 else (f"d{time}", None)
-    steps = ids and (1 if call.tensor(5).shape[0] == 1 else f"d{1 - time}", f"d{time}")
-    return Rule(
-        [*tensors, table, table, steps or None],
-        tensors,
-        reductions={"d2": None},
-        linear=summing(q, (0, 1, 2)),
-        multipliers=(3, 4),
-        expanded=() if aligned or ids else [f"d{time}"],
-    )
-
-
-def _rotary_grad_rule(call: Call) -> Rule:
-    """The forward rule, with the tables and the tensors in each other's places."""
-    rule = _rotary_rule(replace(call, operands=[*call.operands[3:], *call.operands[:3]]))
-    q = call.tensor(3)
-    operands = [*rule.operands[3:], *rule.operands[:3]]
-    linear = summing(q, (3, 4, 5))
-    return replace(rule, operands=operands, linear=linear, multipliers=(0, 1), dtypes=[q.dtype] * 3)
-
-
-define_formula("fused_rotary_position_embedding", _rotary, _rotary_rule)
-define_formula("fused_rotary_position_embedding_grad", _rotary_grad, _rotary_grad_rule)
