@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from ops.harness import floats, run
 from ops.test_fused import attention
@@ -62,10 +62,7 @@ def test_every_rank_gets_what_one_device_does(use, shape, is_dynamic):
     dynamic = [n for n in (q.shape[1], k.shape[1]) if is_dynamic and n > 8]
     options = {"meshes": [distir.Mesh.from_shape(shape)], "sample": 5, "dynamic": dynamic, **attrs}
     distir.check_op("flash_attn", q, k, v, None, mask, **options)
-    operands = q, k, v, seed, None, np.array([3, 5]), mask, seed
-    # Where no query sees two keys the gradient is zero, beside which any rounding counts as an error.
-    assume(k.shape[1] == 1 or run("flash_attn_grad", *operands, **attrs)[0].any())
-    distir.check_op("flash_attn_grad", *operands, **options)
+    distir.check_op("flash_attn_grad", q, k, v, seed, None, np.array([3, 5]), mask, seed, **options)
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)

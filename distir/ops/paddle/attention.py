@@ -18,7 +18,7 @@ from distir.ops.prim.random import key_for
 from distir.ops.prim.splice import splice
 from distir.ops.rule import Call, Rule
 from distir.ops.rule_helpers import gradient_rule
-from distir.ops.tracing import Term, Traced, apply, define_formula, dot, extent, positions
+from distir.ops.tracing import Term, Traced, apply, define_formula, extent, positions
 from distir.planning.causal import Sharing, sharing
 from distir.planning.pending import SHORT_RANGE, WIDE
 from distir.planning.splice import Cuts, Run
@@ -121,8 +121,9 @@ def _flash_attn_grad(
     use = _Attention(q, k, v, mask, key, dropout, causal)
     grad, peaks, totals, slopes = use.traded(grad), None, None, None
     if use.splits_keys:
-        mixed, totals = use.apply("prim.attention", peaks := use.peaks())
-        slopes = dot(mixed, grad, (3,)) / divisor(totals)
+        peaks = use.peaks()
+        totals, slopes = use.apply("prim.attention_slopes", peaks, grad)
+        slopes /= divisor(totals)
     q_grad, k_grad, v_grad = use.apply("prim.attention_grad", peaks, totals, slopes, grad)
     return use.traded(q_grad), use.unrepeated(k_grad), use.unrepeated(v_grad)
 

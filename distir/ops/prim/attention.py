@@ -134,12 +134,27 @@ def _attention(
     return mixed, totals
 
 
+def _attention_slopes(
+    q: Array, k: Array, mask: Array | None, places: list[Array] | None, shift: Array | None,
+    v: Array, key: Array | None, peaks: Array, grad: Array, *, dropout: float = 0.0,
+) -> tuple[Array, Array]:  # fmt: skip
+    """Each query's total of powers, and its powers dotted with the gradient of its weights."""
+    totals, slopes = np.empty_like(peaks), np.empty_like(peaks)
+    for block in _blocks(q, k, mask, places, shift):
+        powers, through = block.powers(peaks), _times_shared(block.of_queries(grad), block.of_keys(v).mT)
+        if dropout:
+            through *= block.kept(key, dropout)
+        block.of_queries(totals)[...] = powers.sum(3, keepdims=True)
+        block.of_queries(slopes)[...] = np.vecdot(powers, through)[..., None]
+    return totals, slopes
+
+
 def _attention_grad(
     q: Array, k: Array, mask: Array | None, places: list[Array] | None, shift: Array | None,
     v: Array, key: Array | None, peaks: Array | None, totals: Array | None, slopes: Array | None, grad: Array,
     *, dropout: float = 0.0,
 ) -> tuple[Array, Array, Array]:  # fmt: skip
-    """The three gradients. With `peaks` come `totals`, and `slopes`: the result dotted with `grad`."""
+    """The three gradients. With `peaks` come `totals`, and `slopes` that are divided by them."""
     q_grad, k_grad, v_grad = np.empty_like(q), np.zeros_like(k), np.zeros_like(v)
     for block in _blocks(q, k, mask, places, shift):
         weights, seed = block.powers(peaks), block.of_queries(grad)
@@ -213,6 +228,16 @@ def _attention_rule(call: Call) -> Rule:
     )
 
 
+def _slopes_rule(call: Call) -> Rule:
+    q, v = call.tensor(0), call.tensor(5)
+    return Rule(
+        [*_scoring(call, "key"), per_key(v), None, per_query(1), per_query(None)],
+        [per_query(1)] * 2,
+        dtypes=[call.tensor(7).dtype] * 2,
+        flops=_flops(call, q.shape[3] + v.shape[3]),
+    )
+
+
 def _attention_grad_rule(call: Call) -> Rule:
     q, k, v, key = call.tensor(0), call.tensor(1), call.tensor(5), "key" if call.operands[7] else None
     return Rule(
@@ -229,4 +254,5 @@ def _sized(dims: Dims, x: Tensor) -> Dims:
 
 define("prim.attention_peaks", _attention_peaks, _peaks_rule)
 define("prim.attention", _attention, _attention_rule)
+define("prim.attention_slopes", _attention_slopes, _slopes_rule)
 define("prim.attention_grad", _attention_grad, _attention_grad_rule)
