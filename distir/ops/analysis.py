@@ -141,6 +141,29 @@ def dynamic_factors(node: Node) -> list[tuple[list[tuple[Value, int]], list[tupl
     ]
 
 
+def free_factors(call: Call, rule: Rule) -> dict[str, tuple[tuple[int, int], ...]]:
+    """The factors that may be cut anywhere, each with its tensors (operands, then results) and dimensions."""
+    operands = _pair(call, call.operands, rule.operands)
+    tensors = operands + _pair(call, call.results or (), rule.results)
+    spots: dict[str, list[tuple[int, int]]] = {}
+    bound: set[str | None] = {*rule.units, *rule.ragged, *rule.ordered}
+    for at, (_, tensor, dims) in enumerate(tensors):
+        for place, dim in enumerate(dims or ()):
+            if isinstance(dim, Product):
+                bound.update(name for name, _ in dim.factors)
+            elif name := factor_of(dim):
+                spots.setdefault(name, []).append((at, place))
+                if isinstance(dim, tuple) and dim[1] != tensor.shape[place]:
+                    bound.add(name)
+
+    def is_free(each: list[tuple[int, int]]) -> bool:
+        sizes = {tensors[at].tensor.shape[place] for at, place in each}
+        is_known = sizes != {DYNAMIC} or each[0][0] < len(operands)
+        return len(sizes) == 1 and is_known and len(dict(each)) == len(each)
+
+    return {name: tuple(each) for name, each in spots.items() if name not in bound and is_free(each)}
+
+
 def fold(call: Call) -> tuple[Any, ...] | None:
     """The elements of a call's result, if they are few and known at compile time."""
     entry = lookup(call.name)
@@ -221,7 +244,7 @@ def factors_of(call: Call, rule: Rule | None, unbounded: Collection[int] = ()) -
                 sizes[dim[0]].add(dim[1])
     units: dict[str, int] = {}
     for name, seen in sizes.items():
-        if len(seen) > 1 and name not in known.ragged:
+        if len(seen) > 1 and (name not in known.ragged or DYNAMIC in seen):
             units[name] = 1 if DYNAMIC in seen else math.gcd(*seen)
         if name in known.units:
             units[name] = math.gcd(units.get(name, 0), known.units[name])
