@@ -1,7 +1,7 @@
 """What the search can choose for one op or one value, and at what cost."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -64,11 +64,17 @@ _follow = lru_cache(maxsize=1 << 16)(Factors.follow)
 
 @lru_cache(maxsize=1 << 12)
 def _menu(
-    outline: Factors, mesh: Mesh, names: object, base: Split, axes: tuple[int, ...], most: tuple[int, ...]
-) -> SplitTable:
+    outline: Factors, mesh: Mesh, names: object, base: Split, axes: tuple[int, ...], most: tuple[int, ...],
+    roles: tuple[int, ...],
+) -> SplitTable:  # fmt: skip
     # Trying every nesting order of three axes at once doubles each side of every table.
     splits = outline.splits(mesh, base, axes, reorder=len(axes) <= 2)
-    splits = [split for split in splits if split == base or _within(mesh, split, most)]
+    useless = [at for at in range(len(base)) if at not in roles]
+    splits = [
+        split
+        for split in splits
+        if split == base or (_within(mesh, split, most) and all(split[at] == base[at] for at in useless))
+    ]
     operands, results = zip(*(_layouts(outline, mesh, names, split) for split in splits))
     reordered = np.array([not _in_mesh_order(split) for split in splits])
     return SplitTable(splits, _sides(operands), _sides(results), reordered)
@@ -114,12 +120,24 @@ class Chooser:
     def follow(self, given: tuple[Layout | None, ...]) -> Split:
         return _follow(self._outline, self.mesh, given)
 
-    def menu(self, base: Split, axes: Sequence[int]) -> SplitTable:
+    @property
+    def reductions(self) -> set[str]:
+        """The reductions that the op can leave pending, or be given, other than by letting them through."""
+        return {kind for kind in self.factors.reductions if kind}
+
+    def roles(self, reductions: Collection[str]) -> tuple[int, ...]:
+        """What a mesh axis can be given to, in a program that has no pending reductions but these."""
+        count, passed = len(self.factors.sizes), enumerate(self.factors.linear, len(self.factors.sizes))
+        return (*range(count), *(at for at, (kind, _) in passed if kind in reductions))
+
+    def menu(self, base: Split, axes: Sequence[int], reductions: Collection[str]) -> SplitTable:
         """The options that differ from `base` only along `axes`."""
         axes = tuple(axis for axis in axes if axis < self.mesh.ndim and self.mesh.shape[axis] > 1)
         if (len(axes) <= 2 or _in_mesh_order(base)) and _within(self.mesh, base, self._most):
             base = tuple(tuple(axis for axis in role if axis not in axes) for role in base)
-        return _menu(self._outline, self.mesh, self.mesh.names, base, axes, self._most)
+        return _menu(
+            self._outline, self.mesh, self.mesh.names, base, axes, self._most, self.roles(reductions)
+        )
 
     def seconds(self, split: Split, cost: CostModel) -> tuple[float, float]:
         """The busiest rank's work under a split, and its communication within the op."""
@@ -162,5 +180,9 @@ class Bound(Chooser):
     def layouts(self, split: Split) -> tuple[list[Layout], list[Layout]]:
         return self._layouts
 
-    def menu(self, base: Split, axes: Sequence[int]) -> SplitTable:
+    @property
+    def reductions(self) -> set[str]:
+        return {kind for layouts in self._layouts for layout in layouts for _, kind in layout.pending}
+
+    def menu(self, base: Split, axes: Sequence[int], reductions: Collection[str]) -> SplitTable:
         return self._menu

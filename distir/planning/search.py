@@ -10,15 +10,17 @@ import numpy as np
 from distir.layout import Layout, Tensor
 from distir.planning.choices import Chooser, Side, SplitTable
 from distir.planning.cost import CostModel
-from distir.planning.elimination import Costs, Eliminator, Solution, Table
+from distir.planning.elimination import Solution, Table, minimize
 from distir.planning.factors import Split
 from distir.planning.pending import WIDE, has_wide_terms
+from distir.planning.relaxation import FORBIDDEN, GOOD_ENOUGH, Costs
 from distir.planning.reshard import reshard_seconds
 
-FORBIDDEN = 1e40
 MAX_ROUNDS = 6
 EXACT_AXES = 3
 """On more mesh axes than this, the options are too many to weigh all at once."""
+MOST_OPTIONS = 600
+"""Nor are three axes weighed at once if an op would have more options than this."""
 
 
 class Edge(NamedTuple):
@@ -58,16 +60,16 @@ class Problem:
 
 
 class Search:
-    """Exact where the tables stay small. Otherwise it re-chooses one or two mesh axes at a time."""
+    """Weighs two mesh axes at once, or three where that is cheap. Otherwise it re-chooses pairs in turn."""
 
     def __init__(self, problem: Problem, cost: CostModel, strict: bool = False) -> None:
         self.problem, self.cost, self.strict = problem, cost, strict
         # Whole numbers of ticks add exactly, so ties break alike in every layer and on every machine.
         self.tick = min(1 / cost.flops, 1 / cost.bandwidth, 1e-9) / 16
-        self._eliminator = Eliminator()
         self._own: dict[tuple[Chooser, SplitTable, float, MemoryPrice], Costs] = {}
         self._edges: dict[tuple[Side, Side, Tensor, float, bool], Costs | None] = {}
         self._seconds: dict[tuple[tuple[Layout, ...], tuple[Layout, ...], Tensor], Costs] = {}
+        self._reductions = frozenset().union(*(each.reductions for each in set(problem.choosers)))
         self.seconds = 0.0
         """What the last solution costs."""
 
@@ -78,30 +80,30 @@ class Search:
         splits = [chooser.factors.unsplit for chooser in self.problem.choosers]
         if len(axes) <= 2:
             splits, best = self._improve(splits, axes, memory)
-            if best.exact:
+            if best.is_settled:
                 return splits
-        splits = self._descend(self._follow(), axes, memory)
-        if 2 < len(axes) <= EXACT_AXES and not memory.seconds:  # a price is a rough guide, and is tried often
+            return self._descend(splits, [*((axis,) for axis in axes), tuple(axes)], memory, best.cost)
+        pairs = list(itertools.combinations(axes, 2))
+        splits = self._descend(self._follow(), pairs, memory)
+        roles = max(len(chooser.roles(self._reductions)) for chooser in set(self.problem.choosers))
+        few = len(axes) <= EXACT_AXES and (roles + 1) ** len(axes) <= MOST_OPTIONS
+        if few and not memory.seconds:  # a price is a rough guide, and is tried often
             better, _ = self._improve(splits, axes, memory)
             if better != splits:
-                splits = self._descend(better, axes, memory)
+                splits = self._descend(better, pairs, memory)
         return splits
 
-    def _descend(self, splits: list[Split], axes: list[int], memory: MemoryPrice) -> list[Split]:
-        pairs = list(itertools.combinations(axes, 2))
-        # Pairs contain the single axes, which matter only where a pair is too wide to solve exactly.
-        moves: list[tuple[int, ...]] = [*pairs, *((axis,) for axis in axes)]
-        least, idle, all_exact = np.inf, 0, True
+    def _descend(
+        self, splits: list[Split], moves: Sequence[Sequence[int]], memory: MemoryPrice, least: float = np.inf
+    ) -> list[Split]:
+        """Re-choose each of some sets of axes in turn, until none improves on a plan that costs `least`."""
+        idle = 0 if least == np.inf else 1
         for turn in range(MAX_ROUNDS * len(moves)):
-            move = moves[turn % len(moves)]
-            idle += 1
-            if len(move) == 2 or not all_exact or not pairs:
-                found, solution = self._improve(splits, move, memory, turn // len(moves))
-                all_exact = all_exact and solution.exact
-                if solution.cost < least:
-                    idle = 1 if solution.cost < least * (1 - 1e-4) else idle
-                    splits, least = found, solution.cost
-            if idle >= (len(moves) if all_exact else max(len(moves), 3)):
+            found, solution = self._improve(splits, moves[turn % len(moves)], memory, turn // len(moves))
+            idle = 1 if solution.cost < least * (1 - GOOD_ENOUGH) else idle + 1
+            if solution.cost < least:
+                splits, least = found, solution.cost
+            if idle >= len(moves):
                 break
         return splits
 
@@ -131,7 +133,7 @@ class Search:
         offered: dict[tuple[Chooser, Split, float], tuple[SplitTable, int, Costs]] = {}
         for key in dict.fromkeys(keys := list(zip(self.problem.choosers, splits, self.problem.repeats))):
             chooser, split, repeats = key
-            menu = chooser.menu(split, axes)
+            menu = chooser.menu(split, axes, self._reductions)
             offered[key] = menu, menu.splits.index(split), self._own_costs(chooser, menu, repeats, memory)
         offers = [offered[key] for key in keys]
         menus, incumbent = [offer[0] for offer in offers], [offer[1] for offer in offers]
@@ -145,7 +147,7 @@ class Search:
             if costs is not None and producer != consumer:
                 scope = (producer,) * (sizes[producer] > 1) + (consumer,) * (sizes[consumer] > 1)
                 tables.append((scope, costs))
-        solution = self._eliminator.minimize(sizes, tables, incumbent, turn)
+        solution = minimize(sizes, tables, incumbent, turn)
         self.seconds = solution.cost * self.tick
         return [menu.splits[choice] for menu, choice in zip(menus, solution.choices)], solution
 

@@ -18,7 +18,7 @@ from distir.convert.from_xdsl import read
 from distir.graph.nodes import leaves, port
 from distir.ops.analysis import call_of, factors_of, rule_of
 from distir.planning import elimination
-from distir.planning.elimination import Eliminator
+from distir.planning.elimination import minimize
 
 LINE = distir.Mesh(range(8))
 
@@ -40,7 +40,7 @@ def total(tables, choices):
 @given(cost_tables())
 def test_elimination_equals_brute_force(problem):
     sizes, tables = problem
-    solution = Eliminator().minimize(sizes, tables, [0] * len(sizes))
+    solution = minimize(sizes, tables, [0] * len(sizes))
     best = min(total(tables, choices) for choices in itertools.product(*map(range, sizes)))
     assert solution.exact
     assert solution.cost == total(tables, solution.choices) == best
@@ -52,7 +52,7 @@ def test_a_graph_too_wide_to_solve_is_never_made_worse(monkeypatch):
     tables = [
         (pair, random.integers(0, 50, (3, 3)).astype(float)) for pair in itertools.combinations(range(7), 2)
     ]
-    solution = Eliminator().minimize([3] * 7, tables, [1] * 7)
+    solution = minimize([3] * 7, tables, [1] * 7)
     assert not solution.exact
     assert solution.cost == total(tables, solution.choices) < total(tables, [1] * 7)
 
