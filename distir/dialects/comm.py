@@ -312,7 +312,7 @@ class SpliceOp(_GroupOp):
     sizes = attr_def(Integers)
     size = attr_def(IntegerAttr[I64])
     runs = attr_def(Rows)
-    fill = attr_def(AnyOf.get(FloatAttr, ValueAttr))
+    fill = attr_def(AnyOf.get(FloatAttr, IntegerAttr, ValueAttr))  # pir text writes 0.0 as 0
     custom_directives = (Table,)
     assembly_format = (
         "$inputs `group` $group `parts` $parts `dim` $dim `from` $sizes `to` $size "
@@ -328,7 +328,7 @@ class SpliceOp(_GroupOp):
         require(
             0 < len(self.inputs) == len(splice.sizes), "the attribute sizes must have one for each operand"
         )
-        require(isinstance(self.value("fill"), float), "the attribute fill must be a float")
+        require(isinstance(self.value("fill"), int | float), "the attribute fill must be a number")
         try:
             splice.check()
         except ValueError as error:
