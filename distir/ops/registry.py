@@ -14,13 +14,14 @@ from distir.ops.paddle.in_place import ALIASING, OVERWRITES
 from distir.ops.rule import Call, Rule
 
 _OPS: dict[str, OpDef] = {}
+_WRAPPERS: dict[str, Callable[[OpDef], OpDef]] = {}
 _FAMILIES = {
     "paddle": """
         constants unary elementwise reductions scans linalg reshapes permutes diagonals slicing set_value
         tensor_arrays softmax norms channel_norms losses indexing sorting convolution pooling random
         optimizers multi_tensor loss_scaling attention rotary fused
     """,
-    "prim": "basic sizes gather random attention fused local splice blockwise",
+    "prim": "basic sizes gather random attention fused local splice blockwise merged",
     "upstream": "scalars linalg tensor",
 }
 """The modules of each folder under `ops`, whose import enters their ops."""
@@ -38,6 +39,11 @@ def define(
     _OPS[name] = _with_memory_facts(OpDef(name, kernel, rule, gradient=gradient, **parts))
     _implied.cache_clear()
     return _OPS[name]
+
+
+def define_wrapper(prefix: str, wrap: Callable[[OpDef], OpDef]) -> None:
+    """Enter the ops whose names are `prefix` and that of another op, from whose entry `wrap` makes theirs."""
+    _WRAPPERS[prefix] = wrap
 
 
 def amend(names: str, **facts: Any) -> None:
@@ -81,6 +87,9 @@ def lookup(name: str) -> OpDef | None:
     """
     if entry := all_ops().get(name):
         return entry
+    for prefix in _WRAPPERS:
+        if name.startswith(prefix):
+            return _implied(name) if name.removeprefix(prefix) in _OPS else None
     return (
         _implied(name) if name in OVERWRITES or name in ALIASING else _OPS.get(f"{name.partition('.')[0]}.*")
     )
@@ -94,6 +103,9 @@ def is_unknown_in_place(name: str) -> bool:
 @cache
 def _implied(name: str) -> OpDef:
     """The entry of an op that was not defined: that of its plain form, or else one with no kernel or rule."""
+    for prefix, wrap in _WRAPPERS.items():
+        if name.startswith(prefix):
+            return wrap(_OPS[name.removeprefix(prefix)])
     plain = _OPS.get(name.removesuffix("_"), OpDef(name, None, None))
     return _with_memory_facts(replace(plain, name=name, overwrites=None, fold=None))
 

@@ -16,8 +16,12 @@ from ..box import layout_of, steps_of
 from ..lower.rank import meshes_of
 from ..plan import Plan
 from ..plan.report import Load, busiest_rank, traffic_of
+from ..splices import SplitSplice, split_splice
 from .causes import Cause, CauseKind, Causes, Site
 from .folding import glob, runs, stem
+
+SPLICE = "splice"
+"""The kind of a collective that brings each rank the rows that it lacks."""
 
 
 class Sites(NamedTuple):
@@ -124,11 +128,23 @@ class _Occurrence(NamedTuple):
     user: Site
     within: Site
     whys: list[_Why]
+    spliced: SplitSplice | None = None
+    """Where ranks pass each other rows of the tensor, and its layout stays."""
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The mesh axes along which it travels."""
+        return tuple(sorted(self.spliced.axes)) if self.spliced else Route.of(self.step).axes
+
+    @property
+    def received_bytes(self) -> int:
+        traffic = self.spliced.traffic() if self.spliced else step_traffic(self.step, self.tensor)
+        return int(traffic.received.max())
 
     @property
     def likeness(self) -> Hashable:
         whys = [(*why[:2], why.cause.force, why.cause.layout, *_like(why.cause)) for why in self.whys]
-        return *self[:4], *_like(self), *whys
+        return *self[:4], self.spliced, *_like(self), *whys
 
 
 def _like(fields: tuple[object, ...]) -> list[Hashable]:
@@ -198,7 +214,7 @@ class Explanation:
         with paused_gc():
             for node, carried in _ReshardIndex(self.plan, self._causes).collectives():
                 first = carried[0]
-                shared = first.step.kind, first.step.source.mesh, Route.of(first.step).axes, first.within.op
+                shared = first.step.kind, first.step.source.mesh, first.axes, first.within.op
                 key = shared if carried[1:] else first.likeness
                 nodes[key].append(node)
                 occurrences[key] += carried
@@ -215,7 +231,7 @@ class Explanation:
         return Collective(
             step.kind,
             step.source.mesh,
-            Route.of(step).axes,
+            occurrences[0].axes,
             step.target.mesh,
             len(nodes),
             len(occurrences) > len(nodes),
@@ -253,7 +269,7 @@ def _move(alike: list[_Occurrence]) -> Move:
         Sites.of([occurrence.user for occurrence in alike]),
         Sites.of([occurrence.within for occurrence in alike]) if first.within.op else None,
         tuple(reasons),
-        len(alike) * int(step_traffic(first.step, first.tensor).received.max()),
+        len(alike) * first.received_bytes,
     )
 
 
@@ -282,6 +298,18 @@ class _ReshardIndex:
                 within = self.causes.site(outer[-1]) if outer else Site()
                 carried = zip(steps_of(node), leaves(node.results))
                 yield node, [self._sighting(*moved, self.reshard[value], within) for moved, value in carried]
+            elif (spliced := split_splice(node)) and spliced.communicates:
+                within = self.causes.site(outer[-1]) if outer else Site()
+                yield node, [self._halo(node, spliced, within)]
+
+    def _halo(self, node: Node, spliced: SplitSplice, within: Site) -> _Occurrence:
+        value, site = max(leaves(node.operands), key=lambda each: each.shape[spliced.dim]), self.causes.site
+        layout, tensor = layout_of(value, node), Tensor(value.shape, value.dtype)
+        whys = [_Why("before", (axis,), self.causes.of_placement(value, axis)) for axis in spliced.axes]
+        step = Step(SPLICE, layout, layout)
+        return _Occurrence(
+            tensor, step, layout, layout, site(self.maker[value]), site(node), within, whys, spliced
+        )
 
     def _sighting(self, step: Step, tensor: Tensor, reshard: Node, within: Site) -> _Occurrence:
         (old,), (new,), site = leaves(reshard.operands), leaves(reshard.results), self.causes.site

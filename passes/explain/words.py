@@ -11,7 +11,7 @@ from distir.layout.tensor import DYNAMIC, NOMINAL_EXTENT
 
 from ..plan.report import Load
 from .causes import CauseKind
-from .explanation import Collective, Explanation, Move, Reason, Sites
+from .explanation import SPLICE, Collective, Explanation, Move, Reason, Sites
 
 LOAD_COLUMNS = ("work", "collectives", "received", "sent", "peak memory", "time")
 _LONGEST = 80
@@ -163,6 +163,8 @@ def heading(collective: Collective) -> str:
 def remarks(collective: Collective, explanation: Explanation) -> list[str]:
     """What else there is to say of a collective, as short phrases."""
     found, dearest, busiest = [], collective.dearest, collective.busiest
+    if collective.kind == SPLICE:
+        found.append("each rank receives just the rows that it lacks")
     if collective.fused:
         tensors = plural(sum(move.times for move in collective.moves), "tensor")
         found.append(f"fused: {tensors} travel in {plural(collective.times, 'collective')}")

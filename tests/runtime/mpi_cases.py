@@ -39,7 +39,21 @@ def same_as_simulated(program, inputs):
         assert (got[name].shape, got[name].tobytes()) == (want[name].shape, want[name].tobytes())
 
 
+def halos():
+    """A strided convolution, its gradients and a scan, all split unevenly by rows."""
+    b, attrs = distir.Builder(), {"strides": (2, 1), "paddings": (1, 1)}
+    x, w = b.input("x", (1, 2, 13, 3)), b.parameter("w", (2, 2, 3, 3))
+    y = b.op("cumsum", b.op("conv2d", x, w, **attrs), 2, flatten=False, exclusive=False, reverse=False)
+    for name, gradient in zip(("dx", "dw"), b.multi("conv2d_grad", x, w, y, **attrs)):
+        b.output(name, gradient)
+    module = distir.annotate(b.module(), LINE, {"x": "S[2]", "w": "R", "dx": "S[2]"})
+    plan = distir.partition(module, distir.CostModel(latency=0.0, flops=1e6))
+    assert "comm.splice" in plan.text(0)
+    same_as_simulated(plan, {"x": numbers(1, 2, 13, 3), "w": numbers(2, 2, 3, 3)})
+
+
 def right_results():
+    halos()
     for at, (old_mesh, old, new_mesh, new) in enumerate(RESHARDS):
         source, target = parse_layout(old, old_mesh, 2), parse_layout(new, new_mesh, 2)
         for shape, dtype in ((5, 3), "float32"), ((-1, 3), ("bfloat16", "int64", "float16")[at % 3]):

@@ -1,21 +1,29 @@
 """Convolutions as matrix products. A transposed one is the gradient of a plain one, and the reverse."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from distir.dtypes import Array
+from distir.graph.nodes import Value
 from distir.layout import DYNAMIC, Shape, Tensor
+from distir.ops.analysis import tensors_of
+from distir.ops.builder import Argument, NodeBuilder
+from distir.ops.halos import Halos, cast, has_halo, transposed_blocks, window_blocks
 from distir.ops.kernel_helpers import batches, ints
 from distir.ops.paddle.misdeclared import computed_from_minus_one
 from distir.ops.paddle.slicing import padded
 from distir.ops.paddle.windows import Window, image_dims, spatial_of, windows_of
+from distir.ops.prim.blockwise import blockwise
+from distir.ops.rearranging import expand_as_kernel
 from distir.ops.registry import amend, define
 from distir.ops.rule import Call, Dim, Rule
 from distir.ops.rule_helpers import channel_of, gradient_rule, summing
+from distir.planning.pending import SHORT_RANGE, WIDE
 
 
 class _Convolution(NamedTuple):
@@ -118,21 +126,24 @@ def _kernel(transposed: bool, gradient: bool) -> Callable[..., Any]:
     return kernel
 
 
-def _rule(call: Call) -> Rule:
-    x, weight, attrs = call.tensor(0), call.tensor(1), call.attrs
-    transposed, groups, layout = (
-        "transpose" in call.name,
-        attrs.get("groups", 1),
-        attrs.get("data_format", "NCHW"),
-    )
-    sizes, kernel = tuple(x.shape[dim] for dim in spatial_of(x.ndim, layout)), weight.shape[2:]
-    algorithm = attrs.get("padding_algorithm", "EXPLICIT")
+class _Geometry(NamedTuple):
+    """For each spatial dimension its window, the operand's and the result's size, and whether it is tiled."""
+
+    spatial: range
+    windows: list[Window]
+    sizes: Shape
+    counts: Shape
+    tiled: list[bool]
+
+
+def _geometry(call: Call) -> _Geometry:
+    x, kernel, attrs = call.tensor(0), call.tensor(1).shape[2:], call.attrs
+    spatial = spatial_of(x.ndim, attrs.get("data_format", "NCHW"))
+    sizes, algorithm = x.shape[spatial.start : spatial.stop], attrs.get("padding_algorithm", "EXPLICIT")
     windows = windows_of(
         sizes, kernel, attrs["strides"], attrs["paddings"], algorithm, attrs.get("dilations", ())
     )
-    taken, given = weight.shape[1] * groups, weight.shape[0]
-    if transposed:
-        taken, given = given, taken
+    if "transpose" in call.name:
         wanted = call.ints(2) if call.operands[2:] else attrs.get("output_size", ())
         counts = _transposed_sizes(windows, sizes, attrs.get("output_padding", ()), wanted)
         # SAME padding is worked out from the input's size, which differs on a rank.
@@ -141,11 +152,28 @@ def _rule(call: Call) -> Rule:
     else:
         counts = tuple(w.count(n) for w, n in zip(windows, sizes))
         tiled = [w.tiles(n) for w, n in zip(windows, sizes)]
+    return _Geometry(spatial, windows, sizes, counts, tiled)
+
+
+def _rule(call: Call) -> Rule:
+    x, weight, attrs = call.tensor(0), call.tensor(1), call.attrs
+    transposed, groups = "transpose" in call.name, attrs.get("groups", 1)
+    layout, kernel = attrs.get("data_format", "NCHW"), weight.shape[2:]
+    _, windows, sizes, counts, tiled = _geometry(call)
+    taken, given = weight.shape[1] * groups, weight.shape[0]
+    if transposed:
+        taken, given = given, taken
+    is_padding_known = attrs.get("padding_algorithm") != "SAME" or DYNAMIC not in sizes + kernel
+    halos = {
+        f"s{at}": math.gcd(n, count) if tiles else 1
+        for at, (window, n, count, tiles) in enumerate(zip(windows, sizes, counts, tiled))
+        if is_padding_known and has_halo(window, n, count) and not (tiles and n == count)
+    }
     if (channels := x.shape[channel_of(layout, x.ndim)]) not in (taken, DYNAMIC) and taken >= 0:
         raise ValueError(f"the filter takes {taken} channels, not {channels}")
 
     def spatial(extents: Shape) -> list[Dim]:
-        return [(f"s{at}", n) if tiled[at] else n for at, n in enumerate(extents)]
+        return [(f"s{at}", n) if tiled[at] or f"s{at}" in halos else n for at, n in enumerate(extents)]
 
     ins, outs = ("in", "out") if groups == 1 else ("group", "group")
     pair = ("group", None) if groups != 1 else ("in", "out") if transposed else ("out", "in")
@@ -157,7 +185,64 @@ def _rule(call: Call) -> Rule:
         # A rank's count of groups follows from its share of the filters, so that must be known.
         units={} if taken == given == groups else {"group": 1 if weight.shape[0] == DYNAMIC else groups},
         flops=2 * positions * weight.size,
+        expanded=list(halos),
+        ragged=halos,
     )
+
+
+def _in_blocks(
+    name: str, builder: NodeBuilder, x: Value, weight: Value, rest: Sequence[Any], attrs: Mapping[str, Any]
+) -> tuple[Halos, list[Argument], dict[str, Any]]:
+    """A convolution's halos, and its operands after the filter and its attributes on a block."""
+    call = Call(name, tensors_of([x, weight, *rest]), attrs)
+    spatial, windows, sizes, counts, _ = _geometry(call)
+    blocks_of = transposed_blocks if "transpose" in name else window_blocks
+    blocks = {
+        dim: blocks_of(window, n, count, cuts)
+        for dim, window, n, count in zip(spatial, windows, sizes, counts)
+        if (cuts := builder.cuts(x, dim))
+    }
+    halos = Halos(builder, blocks)
+    own = {**attrs, **halos.paddings(spatial, windows), "padding_algorithm": "EXPLICIT"}
+    own["dilations"] = tuple(window.dilation for window in windows)
+    if extra := attrs.get("output_padding"):
+        own["output_padding"] = tuple(0 if dim in blocks else n for dim, n in zip(spatial, extra))
+    given = call.ints(2) if rest else attrs.get("output_size", ())
+    wanted = tuple(blocks[dim].rows_out if dim in blocks else n for dim, n in zip(spatial, given))
+    if "output_size" in attrs:
+        own["output_size"] = wanted
+    if rest and wanted:
+        rest = [builder.op("prim.constant", shape=(len(wanted),), values=wanted, dtype="int64")]
+    return halos, list(rest), own
+
+
+def _expand(name: str, builder: NodeBuilder, x: Value, weight: Value, *rest: Any, **attrs: Any) -> Value:
+    halos, others, own = _in_blocks(name, builder, x, weight, rest, attrs)
+    operands = [halos.operand_blocks(x), weight, *others]
+    return halos.result(
+        blockwise(builder, name, operands, own, halos.counts, shared=(1, 2)[: len(operands) - 1])[0]
+    )
+
+
+def _expand_grad(
+    name: str, builder: NodeBuilder, x: Value, weight: Value, dout: Value, *rest: Any, **attrs: Any
+) -> tuple[Value, Value]:
+    halos, others, own = _in_blocks(name, builder, x, weight, rest, attrs)
+    seeds = halos.result_blocks(dout)
+
+    def gradients(dtype: str, unused: Collection[int]) -> list[Value]:
+        image = halos.operand_blocks(cast(builder, x, dtype), is_read=1 not in unused)
+        operands = [image, cast(builder, weight, dtype), cast(builder, seeds, dtype), *others]
+        shared = (1, 3) if others else (1,)
+        return blockwise(
+            builder, name, operands, own, halos.counts, shared=shared, summed=(1,), unused=unused
+        )
+
+    if x.dtype in SHORT_RANGE and halos.overlap:  # a row's terms from several blocks are rounded just once
+        dx, dweight = gradients(WIDE, [1])[0], gradients(x.dtype, [0])[1]
+    else:
+        dx, dweight = gradients(x.dtype, builder.unused)
+    return cast(builder, halos.operand_gradient(dx), x.dtype), dweight
 
 
 def _local_groups(whole: Call, local: Call) -> dict[str | int, Any]:
@@ -182,5 +267,7 @@ for _name in (
         gradient_rule(_rule, _roles, "x0 x1"),
         localize=_local_groups,
     )
+    expand_as_kernel(_name, partial(_expand, _name))
+    expand_as_kernel(f"{_name}_grad", partial(_expand_grad, f"{_name}_grad"))
 
 amend("conv2d_transpose conv3d_transpose depthwise_conv2d_transpose", corrected=computed_from_minus_one)

@@ -1,5 +1,6 @@
 """Ops that reorder or repeat the elements of one tensor."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -9,6 +10,13 @@ from distir.dtypes import Array
 from distir.layout import DYNAMIC, Shape
 from distir.ops.domains import Domain
 from distir.ops.kernel_helpers import ints, unbroadcast
+from distir.ops.rearranging import (
+    Rearrangement,
+    Rows,
+    expand_by_splices,
+    spliced_along,
+    spliced_gradient_rule,
+)
 from distir.ops.registry import amend, define
 from distir.ops.rule import Call, Dim, Rule
 from distir.ops.rule_helpers import (
@@ -24,6 +32,7 @@ from distir.ops.rule_helpers import (
     shape_operand,
     summing,
 )
+from distir.planning.splice import Run
 
 
 def _order(perm: Sequence[int], ndim: int) -> list[int]:
@@ -58,8 +67,18 @@ def _within(call: Call, whole: Collection[int]) -> Rule:
     return Rule([dims], [dims], linear=moving(x))
 
 
+def _flipped(call: Call) -> dict[int, int]:
+    """The size of each dimension that a flip reverses."""
+    shape = call.tensor(0).shape
+    return {dim: shape[dim] for dim in (axis_of(axis, len(shape)) for axis in call.attrs["axis"]) if shape}
+
+
 def _flip_rule(call: Call) -> Rule:
-    return _within(call, [axis_of(axis, call.tensor(0).ndim) for axis in call.attrs["axis"]])
+    return spliced_along(_within(call, _flipped(call)), call.tensor(0).shape, _flipped(call))
+
+
+def _flip_rows(call: Call) -> Rearrangement:
+    return Rearrangement([Rows(dim, n, [Run(0, n - 1, 0, n, -1)]) for dim, n in _flipped(call).items()])
 
 
 def _roll(x: Array, shifts: Array, *, axis: Sequence[int]) -> Array:
@@ -67,7 +86,23 @@ def _roll(x: Array, shifts: Array, *, axis: Sequence[int]) -> Array:
 
 
 def _roll_rule(call: Call) -> Rule:
-    return _within(call, axes_of(call.attrs["axis"], call.tensor(0).ndim))
+    """With no axis it rolls the flattened tensor, which stays whole."""
+    x, axes = call.tensor(0), call.attrs["axis"]
+    dims = axes_of(axes, x.ndim)
+    if len(known(call, 1) or ()) != (len(axes) or 1) or (x.ndim != 1 and not axes):
+        return _within(call, dims)
+    return spliced_along(_within(call, dims), x.shape, {dim: x.shape[dim] for dim in dims})
+
+
+def _roll_rows(call: Call) -> Rearrangement:
+    shape, shifts = call.tensor(0).shape, Counter[int]()
+    for axis, shift in zip(call.attrs["axis"] or (0,), call.ints(1)):
+        shifts[axis_of(axis, len(shape))] += shift
+    steps = []
+    for dim, shift in shifts.items():
+        n, shift = shape[dim], shift % max(shape[dim], 1)
+        steps.append(Rows(dim, n, [Run(0, n - shift, 0, shift), Run(0, 0, shift, n - shift)]))
+    return Rearrangement(steps)
 
 
 define("flip", lambda x, *, axis: np.flip(x, tuple(axis)) if x.ndim else x, _flip_rule)
@@ -75,8 +110,10 @@ define("roll", _roll, _roll_rule)
 define(
     "roll_grad",
     lambda x, dout, shifts, *, axis: _roll(dout, -np.array(ints(shifts)), axis=axis),
-    gradient_rule(_roll_rule, "x0 g0 x1", "x0"),
+    spliced_gradient_rule(_roll_rule, "x0 g0 x1"),
 )
+expand_by_splices("flip", _flip_rows, gradient=False)
+expand_by_splices("roll", _roll_rows)
 
 
 def _expanded_shape(shape: Shape, spec: Shape) -> Shape:

@@ -1,19 +1,24 @@
-"""Running totals. The dimension that one runs along stays whole."""
+"""Running totals. Along a split dimension, ranks pass only the totals of their shards."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from distir.dtypes import Array
+from distir.graph.nodes import Value
 from distir.layout import DYNAMIC
+from distir.ops.builder import NodeBuilder
+from distir.ops.carries import LOGARITHMIC, PRODUCT, SUM, SplitScan
 from distir.ops.kernel_helpers import conjugate, ints
 from distir.ops.paddle.misdeclared import computed_from_minus_one
 from distir.ops.registry import amend, define
 from distir.ops.rule import Call, Rule
 from distir.ops.rule_helpers import axis_of, dims_of, gradient_rule, summing
+from distir.ops.tracing import Term, Traced
 
 
 def _scan(ufunc: np.ufunc, x: Array, axis: int, exclusive: bool, reverse: bool, first: Any) -> Array:
@@ -25,11 +30,15 @@ def _scan(ufunc: np.ufunc, x: Array, axis: int, exclusive: bool, reverse: bool, 
     return np.moveaxis(totals[:: -1 if reverse else 1], 0, axis).reshape(x.shape)
 
 
-def _along(call: Call, axis: int) -> Rule:
+def _along(call: Call, axis: int, carries: bool = True) -> Rule:
+    """If the op `carries` totals from shard to shard, a static dimension splits by its expansion."""
     x = call.tensor(0)
-    if call.attrs.get("flatten"):
+    if call.attrs.get("flatten") and x.ndim != 1:
         return Rule([None], [(DYNAMIC if DYNAMIC in x.shape else math.prod(x.shape),)])
-    dims = dims_of(x.shape, {axis_of(axis, x.ndim)})
+    dim = 0 if call.attrs.get("flatten") else axis_of(axis, x.ndim)
+    if carries and x.ndim and x.shape[dim] != DYNAMIC and x.dtype != "bool":
+        return Rule([dims_of(x.shape)], [dims_of(x.shape)], expanded=[f"d{dim}"])
+    dims = dims_of(x.shape, {dim})
     return Rule([dims], [dims])
 
 
@@ -72,16 +81,20 @@ def _cumprod_grad(
     )
 
 
+def _logarithmic_grad(x: Term, out: Term, dout: Term, scan_back: Callable[[Term], Term]) -> Term:
+    def part(seeds: Term) -> Term:
+        # A total of -inf has only masked terms, which get no gradient.
+        logs = np.where(np.logical_and(seeds > 0, out != -np.inf), np.log(seeds) - out, -np.inf)
+        return np.exp(x + scan_back(logs).reshape(x.shape))
+
+    return part(dout) - part(-dout)
+
+
 def _logcumsumexp_grad(
     x: Array, out: Array, dout: Array, *, axis: int, flatten: bool, exclusive: bool, reverse: bool
 ) -> Any:
-    def part(seeds: Array) -> Any:
-        # A total of -inf has only masked terms, which get no gradient.
-        logs = np.where((seeds > 0) & (out != -np.inf), np.log(seeds) - out, -np.inf)
-        totals = _logcumsumexp(logs, axis=axis, flatten=flatten, exclusive=exclusive, reverse=not reverse)
-        return np.exp(x + totals.reshape(x.shape))
-
-    return part(dout) - part(-dout)
+    scan_back = partial(_logcumsumexp, axis=axis, flatten=flatten, exclusive=exclusive, reverse=not reverse)
+    return _logarithmic_grad(x, out, dout, scan_back)
 
 
 def _running_grad(x: Array, indices: Array, dout: Array, *, axis: int) -> Array:
@@ -104,21 +117,90 @@ def _running(best: np.ufunc) -> Callable[..., Any]:
     return kernel
 
 
-def _scan_rule(call: Call) -> Rule:
-    return _along(call, call.attrs["dim" if "dim" in call.attrs else "axis"])
+def _scan_rule(call: Call, carries: bool = True) -> Rule:
+    return _along(call, call.attrs["dim" if "dim" in call.attrs else "axis"], carries)
+
+
+def _real_scan_rule(call: Call) -> Rule:
+    return _scan_rule(call, not call.tensor(0).dtype.startswith("complex"))
 
 
 def _running_rule(call: Call) -> Rule:
-    rule = _scan_rule(call)
+    rule = _scan_rule(call, carries=False)
     return replace(rule, results=[*rule.results] * 2, dtypes=[call.tensor(0).dtype, call.attrs["dtype"]])
 
 
-define("cumsum", _cumsum, _cumsum_rule)
-define("cumsum_grad", _cumsum_grad, gradient_rule(_cumsum_rule, "x0 g0 x1", "x0"))
-define("cumprod", _cumprod, _scan_rule)
-define("cumprod_grad", _cumprod_grad, gradient_rule(_scan_rule, "x0 y0 g0", "x0", linear=()))
-define("logcumsumexp", _logcumsumexp, _scan_rule)
-define("logcumsumexp_grad", _logcumsumexp_grad, gradient_rule(_scan_rule, "x0 y0 g0", "x0", linear=()))
+def _dim(x: Value, axis: Value | int, flatten: bool) -> int:
+    given = (axis.tensor.value or ())[0] if isinstance(axis, Value) else axis
+    return 0 if flatten else axis_of(int(given), x.ndim)
+
+
+def _expand_cumsum(
+    builder: NodeBuilder, x: Value, axis: Value, *, flatten: bool, exclusive: bool, reverse: bool
+) -> Value:
+    scan = SplitScan(builder, x, _dim(x, axis, flatten), SUM, exclusive, reverse)
+    return scan.of(Traced(builder, x)).cast(x.dtype)
+
+
+def _expand_cumsum_grad(
+    builder: NodeBuilder, x: Value, dout: Value, axis: Value, *, flatten: bool, exclusive: bool, reverse: bool
+) -> Value:
+    return _expand_cumsum(builder, dout, axis, flatten=flatten, exclusive=exclusive, reverse=not reverse)
+
+
+def _expand_cumprod(
+    builder: NodeBuilder, x: Value, *, dim: int, exclusive: bool = False, reverse: bool = False
+) -> Value:
+    scan = SplitScan(builder, x, axis_of(dim, x.ndim), PRODUCT, exclusive, reverse)
+    return scan.of(Traced(builder, x)).cast(x.dtype)
+
+
+def _expand_cumprod_grad(
+    builder: NodeBuilder,
+    x: Value,
+    _: Value,
+    dout: Value,
+    *,
+    dim: int,
+    exclusive: bool = False,
+    reverse: bool = False,
+) -> Value:
+    scan = SplitScan(builder, x, axis_of(dim, x.ndim), PRODUCT, exclusive, reverse)
+    return scan.product_gradient(Traced(builder, x), Traced(builder, dout)).cast(x.dtype)
+
+
+def _expand_logcumsumexp(
+    builder: NodeBuilder, x: Value, *, axis: int, flatten: bool, exclusive: bool, reverse: bool
+) -> Value:
+    scan = SplitScan(builder, x, _dim(x, axis, flatten), LOGARITHMIC, exclusive, reverse)
+    return scan.of(Traced(builder, x)).cast(x.dtype)
+
+
+def _expand_logcumsumexp_grad(
+    builder: NodeBuilder, x: Value, out: Value, dout: Value,
+    *, axis: int, flatten: bool, exclusive: bool, reverse: bool,
+) -> Value:  # fmt: skip
+    scan = SplitScan(builder, x, _dim(x, axis, flatten), LOGARITHMIC, exclusive, not reverse)
+    dx: Traced = _logarithmic_grad(Traced(builder, x), Traced(builder, out), Traced(builder, dout), scan.of)
+    return dx.cast(x.dtype)
+
+
+define("cumsum", _cumsum, _cumsum_rule, expand=_expand_cumsum)
+define("cumsum_grad", _cumsum_grad, gradient_rule(_cumsum_rule, "x0 g0 x1", "x0"), expand=_expand_cumsum_grad)
+define("cumprod", _cumprod, _scan_rule, expand=_expand_cumprod)
+define(
+    "cumprod_grad",
+    _cumprod_grad,
+    gradient_rule(_real_scan_rule, "x0 y0 g0", "x0", linear=()),
+    expand=_expand_cumprod_grad,
+)
+define("logcumsumexp", _logcumsumexp, _scan_rule, expand=_expand_logcumsumexp)
+define(
+    "logcumsumexp_grad",
+    _logcumsumexp_grad,
+    gradient_rule(_scan_rule, "x0 y0 g0", "x0", linear=()),
+    expand=_expand_logcumsumexp_grad,
+)
 for _name, _best in (("cummax", np.maximum), ("cummin", np.minimum)):
     define(_name, _running(_best), _running_rule)
     define(f"{_name}_grad", _running_grad, gradient_rule(_running_rule, "x0 y1 g0", "x0"))

@@ -1,5 +1,6 @@
-"""Ops that join tensors, cut them up, or add a margin. The dimensions that they work along stay whole."""
+"""Ops that join tensors, cut them up, or add a margin. Along a split dimension they are splices."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -7,10 +8,21 @@ from typing import Any
 import numpy as np
 
 from distir.dtypes import Array
-from distir.graph.nodes import leaves
+from distir.graph.nodes import Value, leaves
 from distir.layout import DYNAMIC, Shape
+from distir.ops.analysis import tensors_of
+from distir.ops.builder import NodeBuilder
 from distir.ops.domains import Domain
-from distir.ops.kernel_helpers import ints
+from distir.ops.kernel_helpers import converted, ints
+from distir.ops.prim.splice import ragged_dim, splice
+from distir.ops.rearranging import (
+    Rearrangement,
+    Rows,
+    expand_by_splices,
+    spliced,
+    spliced_along,
+    spliced_gradient_rule,
+)
 from distir.ops.registry import amend, define
 from distir.ops.rule import Call, Dims, Rule
 from distir.ops.rule_helpers import (
@@ -24,6 +36,7 @@ from distir.ops.rule_helpers import (
     reduced_dims,
     summing,
 )
+from distir.planning.splice import Run, is_cut
 
 
 def _with(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
@@ -39,8 +52,32 @@ def _concat_rule(call: Call) -> Rule:
     axis = axis_of(call.ints(1)[0], parts[0].ndim)
     sizes = [part.shape[axis] for part in parts]
     dims = dims_of(common_shape([_with(part.shape, axis, DYNAMIC) for part in parts]))
-    result = _with(dims, axis, DYNAMIC if DYNAMIC in sizes else sum(sizes))
-    return Rule([[_with(dims, axis, n) for n in sizes]], [result], linear=moving(parts[0]))
+    if DYNAMIC in sizes or not any(map(is_cut, sizes)):
+        result = _with(dims, axis, DYNAMIC if DYNAMIC in sizes else sum(sizes))
+        return Rule([[_with(dims, axis, n) for n in sizes]], [result], linear=moving(parts[0]))
+    *operands, result = (_with(dims, axis, ragged_dim(axis, n)) for n in (*sizes, sum(sizes)))
+    return spliced(Rule([operands], [result], linear=moving(parts[0])), {f"d{axis}": 1})
+
+
+def _axis(operand: Value, x: Value) -> int:
+    return axis_of(int((operand.tensor.value or ())[0]), x.ndim)
+
+
+def _joined(builder: NodeBuilder, parts: list[Value], axis: Value) -> Value:
+    dim = _axis(axis, parts[0])
+    sizes = [part.shape[dim] for part in parts]
+    runs = (Run(at, 0, *place) for at, place in enumerate(zip(accumulate(sizes, initial=0), sizes)))
+    return splice(builder, parts, dim, sum(sizes), runs)
+
+
+def _parted(builder: NodeBuilder, x: Value, dim: int, sizes: Sequence[int]) -> tuple[list[Value]]:
+    places = zip(accumulate(sizes, initial=0), sizes)
+    return ([splice(builder, [x], dim, n, [Run(0, start, 0, n)]) for start, n in places],)
+
+
+def _expand_concat_grad(builder: NodeBuilder, parts: list[Value], dout: Value, axis: Value) -> Any:
+    dim = _axis(axis, dout)
+    return _parted(builder, dout, dim, [part.shape[dim] for part in parts])
 
 
 def _concat_grad(parts: list[Array], dout: Array, axis: Array) -> list[Array]:
@@ -82,21 +119,44 @@ def _split(x: Array, sections: Array, axis: Array) -> list[Array]:
     return _cut(x, _sections(x.shape[along], ints(sections)), along)
 
 
-def _split_rule(call: Call) -> Rule:
+def _split_sizes(call: Call) -> tuple[int, list[int]]:
+    """The dimension that a split cuts, and the size of each result along it."""
     x = call.tensor(0)
     axis = axis_of(call.ints(len(call.operands) - 1)[0], x.ndim)
-    size, dims = x.shape[axis], dims_of(x.shape, {axis})
+    size = x.shape[axis]
     if "num" in call.attrs:
         sizes = _sections(size, [size // call.attrs["num"]] * call.attrs["num"])
     elif known(call, 1) is None:
         sizes = [DYNAMIC] * sum(tensor.size for tensor in leaves(call.operands[1:2]))
     else:
         sizes = _sections(size, call.ints(1))
-    return Rule([dims], [[_with(dims, axis, n) for n in sizes]], linear=moving(x))
+    return axis, sizes
 
 
-define("concat", lambda parts, axis: np.concatenate(parts, ints(axis)[0]), _concat_rule, fold=fold_integers)
-define("concat_grad", _concat_grad, gradient_rule(_concat_rule, "x0 g0 x1", "x0"))
+def _split_rule(call: Call) -> Rule:
+    x, (axis, sizes) = call.tensor(0), _split_sizes(call)
+    dims = dims_of(x.shape, {axis})
+    if DYNAMIC in sizes or not is_cut(x.shape[axis]):
+        return Rule([dims], [[_with(dims, axis, n) for n in sizes]], linear=moving(x))
+    results = [_with(dims, axis, ragged_dim(axis, n)) for n in sizes]
+    return spliced(Rule([dims_of(x.shape)], [results], linear=moving(x)), {f"d{axis}": 1})
+
+
+def _expand_split(builder: NodeBuilder, x: Value, *rest: Any, num: int | None = None) -> Any:
+    call = Call("pd_op.split", tensors_of([x, *rest]), {} if num is None else {"num": num})
+    return _parted(builder, x, *_split_sizes(call))
+
+
+define(
+    "concat",
+    lambda parts, axis: np.concatenate(parts, ints(axis)[0]),
+    _concat_rule,
+    fold=fold_integers,
+    expand=_joined,
+)
+define(
+    "concat_grad", _concat_grad, spliced_gradient_rule(_concat_rule, "x0 g0 x1"), expand=_expand_concat_grad
+)
 define("stack", lambda parts, *, axis: np.stack(parts, axis), _stack_rule, fold=fold_integers)
 define(
     "stack_grad",
@@ -106,8 +166,13 @@ define(
 define("unbind", _unstack, _unstack_rule)
 define("unstack", _unstack, _unstack_rule)
 define("unstack_grad", lambda parts, *, axis: np.stack(parts, axis), _stack_rule)
-define("split", _split, _split_rule)
-define("split_with_num", lambda x, axis, *, num: np.split(x, num, ints(axis)[0]), _split_rule)
+define("split", _split, _split_rule, expand=_expand_split)
+define(
+    "split_with_num",
+    lambda x, axis, *, num: np.split(x, num, ints(axis)[0]),
+    _split_rule,
+    expand=_expand_split,
+)
 
 _OPEN_END = 2**31 - 1
 """What Paddle writes for the end of `x[1:]`."""
@@ -166,12 +231,29 @@ def _slice_rule(call: Call) -> Rule:
             (before[dim], (f"d{dim}", length)) if splits and dim not in dropped else (None, length)
         )
     result = reduced_dims(tuple(after), dropped, False)
-    return Rule([tuple(before)], [result], linear=moving(x))
+    rule = Rule([tuple(before)], [result], linear=moving(x))
+    sizes = {
+        dim: n for dim, (n, splits) in lengths.items() if not splits or n != x.shape[dim] or dim in dropped
+    }
+    aligned = {dim: math.gcd(n, x.shape[dim]) for dim, (n, splits) in lengths.items() if splits}
+    return spliced_along(rule, x.shape, sizes, aligned, tuple(dropped))
+
+
+def _slice_rows(call: Call) -> Rearrangement:
+    x, gone = call.tensor(0), call.attrs.get("decrease_axis", ())
+    bounds = [call.ints(at) for at in range(1, len(call.operands))]
+    steps = []
+    for dim, cut in _slices(x.ndim, bounds, call.attrs["axes"], gone).items():
+        if x.shape[dim] != DYNAMIC:  # or else it is taken whole
+            rows = range(*cut.indices(x.shape[dim]))
+            steps.append(Rows(dim, len(rows), [Run(0, rows.start, 0, len(rows), rows.step)]))
+    return Rearrangement(steps, dropped=tuple(sorted(axis_of(axis, x.ndim) for axis in gone)))
 
 
 for _name, _bounds in (("slice", "x1 x2"), ("strided_slice", "x1 x2 x3")):
     define(_name, _slice, _slice_rule, fold=fold_integers)
-    define(f"{_name}_grad", _slice_grad, gradient_rule(_slice_rule, f"x0 g0 {_bounds}", "x0"))
+    define(f"{_name}_grad", _slice_grad, spliced_gradient_rule(_slice_rule, f"x0 g0 {_bounds}"))
+    expand_by_splices(_name, _slice_rows)
 
 Margins = Sequence[tuple[int, int]]
 _PAD_MODES: Mapping[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -206,8 +288,8 @@ def padded(x: Array, margins: Margins, value: Any = 0, mode: str = "constant") -
     return x[tuple(kept)] if x.ndim else x
 
 
-def _padding(call: Call, margins: Margins, fills: bool, mode: str = "constant") -> Rule:
-    """`fills` says that the margins hold a constant other than 0, which a pending sum would multiply."""
+def _padding(call: Call, margins: Margins, fill: Any, mode: str = "constant") -> Rule:
+    """`fill` is None where it is not known. A pending sum would multiply any but 0."""
     x = call.tensor(0)
     _check_margins(x.shape, margins, mode)
     dims = dims_of(x.shape, [dim for dim, pair in enumerate(margins) if any(pair)])
@@ -215,12 +297,39 @@ def _padding(call: Call, margins: Margins, fills: bool, mode: str = "constant") 
         dim if not any(pair) or n == DYNAMIC else n + sum(pair)
         for dim, n, pair in zip(dims, x.shape, margins, strict=True)
     )
-    return Rule([dims], [result], linear=() if fills else summing(x, {0}))
+    rule = Rule([dims], [result], linear=summing(x, {0}) if fill == 0 else ())
+    sizes = {dim: n + sum(pair) for dim, (n, pair) in enumerate(zip(x.shape, margins)) if any(pair)}
+    is_float = isinstance(fill, float) or (isinstance(fill, int) and float(fill) == fill)
+    return spliced_along(rule, x.shape, sizes) if is_float else rule
+
+
+def _margin_rows(shape: Shape, margins: Margins, fill: float, mode: str = "constant") -> Rearrangement:
+    steps = []
+    for dim, (n, (before, after)) in enumerate(zip(shape, margins)):
+        if before or after:
+            size, start, stop = n + before + after, max(before, 0), n + before + min(after, 0)
+            runs = [Run(0, start - before, start, stop - start)]
+            if mode != "constant":
+                sources = padded(np.arange(n), [(before, after)], mode=mode)
+                edges = (*range(min(start, size)), *range(max(stop, start), size))
+                runs += [Run(0, int(sources[row]), row, 1) for row in edges]
+            steps.append(Rows(dim, size, runs))
+    return Rearrangement(steps, fill)
+
+
+def _pad_fill(call: Call) -> Any:
+    if len(call.operands) < 2 or call.operands[1] is None:
+        return 0
+    value = known(call, 1)
+    return converted(value, call.tensor(1).dtype).item() if value and len(value) == 1 else None
 
 
 def _pad_rule(call: Call) -> Rule:
-    fills = len(call.operands) > 1 and known(call, 1) != (0,)
-    return _padding(call, _pairs(call.attrs["paddings"]), fills)
+    return _padding(call, _pairs(call.attrs["paddings"]), _pad_fill(call))
+
+
+def _pad_rows(call: Call) -> Rearrangement:
+    return _margin_rows(call.tensor(0).shape, _pairs(call.attrs["paddings"]), _pad_fill(call))
 
 
 def _pad_grad(x: Array, dout: Array, *_: Array, paddings: Sequence[int]) -> Array:
@@ -243,14 +352,21 @@ def _pad3d_grad(x: Array, dout: Array, paddings: Array, *, mode: str, data_forma
 
 
 def _pad3d_rule(call: Call) -> Rule:
-    fills = call.attrs["mode"] == "constant" and call.attrs["pad_value"] != 0
-    return _padding(call, _margins_3d(call.ints(1), call.attrs["data_format"]), fills, call.attrs["mode"])
+    fill = call.attrs["pad_value"] if call.attrs["mode"] == "constant" else 0
+    return _padding(call, _margins_3d(call.ints(1), call.attrs["data_format"]), fill, call.attrs["mode"])
+
+
+def _pad3d_rows(call: Call) -> Rearrangement:
+    margins = _margins_3d(call.ints(1), call.attrs["data_format"])
+    return _margin_rows(call.tensor(0).shape, margins, call.attrs.get("pad_value", 0), call.attrs["mode"])
 
 
 define("pad", lambda x, value, *, paddings: padded(x, _pairs(paddings), value.item()), _pad_rule)
-define("pad_grad", _pad_grad, gradient_rule(_pad_rule, "x0 g0 x1", "x0"))
+define("pad_grad", _pad_grad, spliced_gradient_rule(_pad_rule, "x0 g0 x1"))
 define("pad3d", _pad3d, _pad3d_rule)
-define("pad3d_grad", _pad3d_grad, gradient_rule(_pad3d_rule, "x0 g0 x1", "x0"))
+define("pad3d_grad", _pad3d_grad, spliced_gradient_rule(_pad3d_rule, "x0 g0 x1"))
+expand_by_splices("pad", _pad_rows)
+expand_by_splices("pad3d", _pad3d_rows)
 
 amend("concat_grad stack_grad slice_grad strided_slice_grad pad_grad", shape_only=(0,))
 amend("concat slice stack strided_slice", moves_sizes=True)

@@ -37,17 +37,18 @@ def rows_at(dim: int, rows: range) -> tuple[slice, ...]:
 def assembled(shape: Shape, dtype: Any, dim: int, fill: float, parts: Iterable[tuple[range, Array]]) -> Array:
     """An array with each part at its rows. Parts that overlap add up, and other rows hold `fill`."""
     result, is_written = np.empty(shape, dtype), np.zeros(shape[dim], bool)
+    leading: Any = [slice(None)] * dim
     for rows, part in parts:
         earlier, view = is_written[rows_at(0, rows)], result[rows_at(dim, rows)]
         if earlier.any():
-            shared = (*[slice(None)] * dim, earlier)
+            shared: Any = (*leading, earlier)
             total = view[shared] + part[shared]
             view[...] = part
             view[shared] = total
         else:
             view[...] = part
         earlier[:] = True
-    result[(*[slice(None)] * dim, ~is_written)] = np.asarray(fill).astype(dtype)
+    result[(*leading, ~is_written)] = np.asarray(fill).astype(dtype)
     return result
 
 
