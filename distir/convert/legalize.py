@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from distir.arguments import unexpected
+from distir.convert.unwrap import unwrap
 from distir.errors import CompileError, FormatError
-from distir.graph.nodes import DATA, FETCH, Block, Node, Slot, Value, leaves, pruned, renamed
+from distir.graph.nodes import DATA, FETCH, MERGED, Block, Node, Slot, Value, leaves, pruned, renamed
 from distir.ops.analysis import call_of
 from distir.ops.builder import NodeBuilder
 from distir.ops.paddle.from_prim import PADDLE_SPELLINGS
@@ -21,7 +22,7 @@ PADDLE, UPSTREAM, PRIM = TARGETS = ("paddle", "upstream", "prim")
 
 def default_target(program: Block) -> str:
     """Upstream MLIR for a function with no op of Paddle's, and Paddle for any other program."""
-    names = {node.name for node in program.walk()} - {DATA, FETCH}
+    names = {node.name.removeprefix(MERGED) for node in program.walk()} - {DATA, FETCH}
     is_paddle = program.function is None or any(name.startswith("pd_op.") for name in names)
     return PADDLE if is_paddle else UPSTREAM
 
@@ -30,6 +31,7 @@ def legalize(program: Block, target: str) -> Block:
     """A rank's program with the target's ops in place of `prim` ops."""
     if not isinstance(target, str) or target not in TARGETS:
         raise unexpected(f"one of {', '.join(TARGETS)} for the target", target, CompileError)
+    program = unwrap(program)
     if target == PRIM:
         return program
     if target == PADDLE:

@@ -12,6 +12,7 @@ from distir.dialects.pir import OpaqueOp
 from distir.dialects.types import NULL_TYPE, tensor_type, vec_type
 from distir.graph.liveness import LastUses, last_uses
 from distir.graph.nodes import (
+    MERGED,
     PYLAYER,
     Block,
     Node,
@@ -124,7 +125,9 @@ class Writer:
     def attributes(self, node: Node, without: Container[str] = ()) -> dict[str, Attribute]:
         """A node's attributes. Each keeps the type or kind that it had in the source."""
         if id(node.attrs) not in self.converted:
-            origin = own_origin(node)
+            origin = node.origin
+            if origin and pir_name(origin).removeprefix(MERGED) != node.name.removeprefix(MERGED):
+                origin = None
             old = origin.attributes | origin.properties if origin else {}
             made = {
                 key: attribute_of(value, old.get(key))

@@ -22,6 +22,8 @@ REINTERPRETING = frozenset({DIST_RESHAPE, "dist_op.moe_sub_mesh_tensors", "dist_
 """Ops that give the ranks' shards a new global meaning, and so depend on their operands' exact layouts."""
 VIEWING = REINTERPRETING | {TO_LOCAL}
 """Every op that sees its operands' shards."""
+MERGED = "prim.merged."
+"""What stands before an op's name where it takes and gives its merged dimensions parted."""
 INPUT_NAMES = {DATA: "name", PARAMETER: "parameter_name", KEYWORD: "name"}
 OUTPUT_NAMES = {FETCH: "name", SHADOW_OUTPUT: "output_name"}
 """For each op that is an input or an output, the attribute that names it."""

@@ -114,6 +114,8 @@ class Rule:
     """Factors that the kernel needs whole. To split one, the op is replaced by its expansion."""
     units: Mapping[str, int] = field(default_factory=dict)
     """Factors made of blocks, such as channel groups: the number of parts must divide this count."""
+    ordered: Collection[str] = ()
+    """Factors of which the kernel needs consecutive rows, so that they are never kept parted."""
     dtypes: Sequence[str | None] = ()
     """Result dtypes. The default is the `dtype` attribute, else that of the first operand."""
     flops: int | None = None

@@ -28,11 +28,18 @@ def fold_computed_shapes(program: Block) -> None:
         program.nodes = pruned(program.nodes, (), tracer.traced.__contains__)
 
 
+def traced_sizes(program: Block) -> DynamicSizes:
+    """The dynamic sizes of a canonical program, with those that computed shapes give."""
+    tracer = _ShapeTracer()
+    tracer.visit(program)
+    return tracer.sizes
+
+
 class _ShapeTracer:
     def __init__(self) -> None:
         self.traced: set[Node] = set()
         """The nodes that only compute shapes."""
-        self._sizes = DynamicSizes()
+        self.sizes = DynamicSizes()
         self._elements: dict[Value, tuple[Element, ...]] = {}
         self._origins: dict[tuple[Value, Shape], set[Shape]] = {}
 
@@ -58,16 +65,18 @@ class _ShapeTracer:
                 node.attrs = changed_attrs(node.attrs, changes)
         if entry.reshapes or entry.unreshapes:
             self._pair(node, entry.reshapes)
-        self._sizes.follow(node)
+        self.sizes.follow(node)
+        if entry.unreshapes:
+            spelled = self._shape(leaves(node.operands)[0])
         for dim, size in enumerate(spelled):
             if not isinstance(size, int):
-                self._sizes.known.setdefault((leaves(node.results)[0], dim), size)
+                self.sizes.known.setdefault((leaves(node.results)[0], dim), size)
         if (elements := self._trace(node, entry)) is not None:
             self._elements.update(dict.fromkeys(leaves(node.results), elements))
             self.traced.add(node)
 
     def _shape(self, x: Value) -> tuple[Element, ...]:
-        return tuple(self._sizes.size((x, dim)) if n == DYNAMIC else n for dim, n in enumerate(x.shape))
+        return tuple(self.sizes.size((x, dim)) if n == DYNAMIC else n for dim, n in enumerate(x.shape))
 
     def _held(self, value: Value) -> tuple[Element, ...] | None:
         """The elements of a value. An unknown scalar is -1, which it may well turn out to be."""

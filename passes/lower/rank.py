@@ -27,6 +27,7 @@ from distir.layout.tensor import shapes_agree
 from distir.ops.analysis import call_of, infer, rule_of
 from distir.ops.builder import NodeBuilder
 from distir.ops.entry import Changes, changed_attrs
+from distir.ops.merging import is_part
 from distir.ops.registry import lookup
 from distir.planning.step import Step
 
@@ -108,8 +109,8 @@ class Lowering:
         """A dynamic size may turn out to be 1, and shards of it would then broadcast wrongly."""
         for places in self._sizes.follow(node):
             sizes, (first, dim) = frozenset(map(self._sizes.size, places)), places[0]
-            is_split = first.layout and first.layout.dims[dim]
-            if is_split and sizes not in guarded and all(self._is_here(value) for value, _ in places):
+            matters = (first.layout and first.layout.dims[dim]) or is_part(node, first, dim)
+            if matters and sizes not in guarded and all(self._is_here(value) for value, _ in places):
                 guarded.add(sizes)
                 shards, dims = zip(*((self._values[value], dim) for value, dim in places))
                 nodes.append(Node("prim.same_size", shards, [], {"dims": dims}, location=node.location))

@@ -11,6 +11,7 @@ from distir.errors import CompileError
 from distir.graph.nodes import Block, port
 
 from ..canonicalize import canonicalize
+from ..canonicalize.merged_dims import parted_forms
 from ..options import AUTO_INPUTS, Options, SearchPass, cost_settings
 from ..plan import Plan
 from .search import best_plan
@@ -21,6 +22,18 @@ def propagate(program: Block, options: Options) -> Plan:
     if not program.nodes:
         raise CompileError("the program has no ops")
     canonicalize(program)
+    plans, errors = [], []
+    for form in [program] if options.keep else parted_forms(program):
+        try:
+            plans.append(_best_plan(form, options))
+        except CompileError as error:  # another form may need less memory, or no communication
+            errors.append(error)
+    if not plans:
+        raise errors[0]
+    return min(plans, key=lambda plan: plan.report.seconds) if len(plans) > 1 else plans[0]
+
+
+def _best_plan(program: Block, options: Options) -> Plan:
     if options.cluster is None:
         return best_plan(program, options)
     from .cluster import best_plan_on

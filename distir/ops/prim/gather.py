@@ -34,7 +34,7 @@ def _indexed(mode: str, axis: int, ndim: int, index: Any) -> range:
 
 
 def _sizes(dims: Dims) -> Shape:
-    return tuple(dim[1] if isinstance(dim, tuple) else int(dim or 0) for dim in dims)
+    return tuple(dim[1] if isinstance(dim, tuple) else dim if isinstance(dim, int) else 0 for dim in dims)
 
 
 class Access(NamedTuple):
@@ -310,7 +310,7 @@ def _positioned(call: Call) -> Rule:
             access.writing(updates, "add"), addends=(), linear=summing(updates, (2,)), dtypes=[updates.dtype]
         )
     places: list[Dims] = [(factor,) for factor in access.indexed]
-    return replace(rule, operands=[*rule.operands, places], expanded=())
+    return replace(rule, operands=[*rule.operands, places], expanded=(), ordered=access.indexed)
 
 
 define("prim.take", _take, _positioned)
