@@ -57,6 +57,7 @@ def partition(label, *words):
 def stages(path):
     """The seconds of each stage in memory, with the imports done and the caches cold."""
     from distir.passes.annotate import annotate_graph
+    from distir.passes.options import Options
     from distir.passes.propagate.insert_reshards import Policy
     from distir.passes.propagate.problem import ShardingProblem
 
@@ -72,7 +73,7 @@ def stages(path):
         return result
 
     def propagate():
-        formulation = ShardingProblem(graph, cost)
+        formulation = ShardingProblem(graph, Options(cost))
         return formulation.write(Search(formulation.problem, cost).solve(), Policy(cost))
 
     with paused_gc():

@@ -5,6 +5,7 @@ import fnmatch
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -30,6 +31,8 @@ from distir.layout.mesh import MeshLike, as_mesh
 from distir.layout.spelling import LayoutLike, parse_layout, parse_mesh
 
 from .options import AUTO_INPUTS
+
+T = TypeVar("T")
 
 _EQUALS = re.compile(r"=(?!\s*[-+\d]|[^()]*\))")
 """An `=` that is neither in a placement, as in `Shard(dim=0)`, nor in a mesh, as in `dp=2`."""
@@ -65,7 +68,7 @@ def annotate_graph(block: Block, mesh: Mesh | None, placements: Mapping[str, Lay
     if not placements:
         return block
     inputs, outputs = block.inputs(), block.outputs()
-    chosen = _match(placements, inputs | outputs)
+    chosen = match_names(placements, inputs | outputs, "input or output")
     if searched := block.settings.get(AUTO_INPUTS):  # those named here are the user's choice from now on
         block.settings = {
             **block.settings,
@@ -95,12 +98,12 @@ def annotate_graph(block: Block, mesh: Mesh | None, placements: Mapping[str, Lay
     return block
 
 
-def _match(placements: Mapping[str, LayoutLike], names: Collection[str]) -> dict[str, LayoutLike]:
-    """Each name's placements. An exact name beats a glob, and a later glob an earlier one."""
-    exact: dict[str, LayoutLike] = {}
-    globbed: dict[str, LayoutLike] = {}
+def match_names(patterns: Mapping[str, T], names: Collection[str], what: str) -> dict[str, T]:
+    """What is given for each name. An exact name beats a glob, and a later glob an earlier one."""
+    exact: dict[str, T] = {}
+    globbed: dict[str, T] = {}
     escaped = {_escaped(name): name for name in names}
-    for given, spelling in placements.items():
+    for given, spelling in patterns.items():
         pattern = given.strip()
         readings = (given, escaped.get(_escaped(given)), pattern)
         if found := [name for name in readings if name is not None and name in names]:
@@ -109,9 +112,7 @@ def _match(placements: Mapping[str, LayoutLike], names: Collection[str]) -> dict
             globbed |= dict.fromkeys(matches, spelling)
         else:
             near = difflib.get_close_matches(pattern, names, n=5, cutoff=0)
-            raise LayoutError(
-                f"no input or output matches {pattern!r}; the nearest are {', '.join(near) or 'none'}"
-            )
+            raise LayoutError(f"no {what} matches {pattern!r}; the nearest are {', '.join(near) or 'none'}")
     return globbed | exact
 
 

@@ -11,8 +11,9 @@ from distir.graph.nodes import port
 from distir.layout.spelling import parse_mesh
 
 from .annotate import annotate_graph
-from .options import AUTO_INPUTS, MEMORY, SearchPass, cost_settings
+from .options import AUTO_INPUTS, MEMORY, SearchPass, cost_settings, size_settings
 from .propagate import propagate
+from .usual_sizes import usual_shapes
 
 
 @dataclass(frozen=True)
@@ -34,5 +35,10 @@ class AutoShardPass(SearchPass):
         for name in free:
             port(inputs[name]).layout, inputs[name].mesh = plan.manifest.inputs[name].layout, None
         bound = {} if options.memory is None else {MEMORY: options.memory}
-        program.settings = {AUTO_INPUTS: tuple(free), **bound, **cost_settings(plan.cost)}
+        program.settings = {
+            AUTO_INPUTS: tuple(free),
+            **bound,
+            **cost_settings(plan.cost),
+            **size_settings(usual_shapes(program, options.size)),
+        }
         rewrite(op, program)

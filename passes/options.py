@@ -3,7 +3,7 @@
 import base64
 import re
 from abc import ABC
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from xdsl.passes import ModulePass
 
 from distir.errors import FormatError
 from distir.graph.nodes import Block
+from distir.layout import Shape
 from distir.planning.cluster import Cluster, Mapper
 from distir.planning.cost import FIGURES, CostModel
 from distir.planning.topology import PartialTopology, Topology
@@ -18,6 +19,9 @@ from distir.planning.topology import PartialTopology, Topology
 AUTO_INPUTS, BUCKET, MEMORY = "auto_inputs", "bucket", "memory"
 """The settings for the inputs that `dist-auto-shard` laid out, the most bytes to fuse, and the bound on
 memory."""
+SIZE = "size"
+"""The setting that pairs the names of inputs with their usual shapes."""
+SizesLike = Mapping[str, Sequence[int] | str]
 _CLUSTER, _LATENCIES, _DEVICES = "cluster", "cluster_latencies", "devices"
 
 
@@ -31,6 +35,7 @@ class Options:
     auto: bool = False
     strict: bool = False
     keep: bool = False
+    size: SizesLike = field(default_factory=dict)
 
 
 def cost_settings(cost: CostModel) -> dict[str, Any]:
@@ -67,6 +72,28 @@ def _stored_cost(settings: Mapping[str, Any], figures: Mapping[str, float]) -> C
         raise FormatError(f"the module's pd_dist attributes are malformed: {error}") from None
 
 
+def stored_shapes(program: Block) -> SizesLike:
+    """The usual shapes of inputs that the module was planned for."""
+    try:
+        return dict(program.settings.get(SIZE, ()))
+    except (TypeError, ValueError) as error:
+        raise FormatError(f"the module's pd_dist attributes are malformed: {error}") from None
+
+
+def size_settings(shapes: Mapping[str, Shape]) -> dict[str, Any]:
+    """The inverse of `stored_shapes`."""
+    return {SIZE: tuple(shapes.items())} if shapes else {}
+
+
+def parse_sizes(options: Iterable[str]) -> SizesLike:
+    """The shapes by name that `NAME=SHAPE` options give."""
+    parts = [option.rpartition("=") for option in options]
+    for name, _, shape in parts:
+        if not name:
+            raise FormatError(f"{shape!r:.80} is not of the form NAME=SHAPE, such as 'ids=16x1'")
+    return {name: shape for name, _, shape in parts}
+
+
 def stored_size(program: Block, name: str) -> int | None:
     """A setting that is a number of bytes, if the module has it."""
     return parse_bytes(program.settings[name]) if name in program.settings else None
@@ -98,6 +125,7 @@ class SearchPass(CostedPass, ABC):
     cluster: str | None = None
     keep: bool = False
     strict: bool = False
+    size: tuple[str, ...] = ()
 
     def options(self, program: Block, auto: bool) -> Options:
         cost = self.cost(program)
@@ -107,7 +135,8 @@ class SearchPass(CostedPass, ABC):
 
             cluster = load_cluster(self.cluster)
         memory = stored_size(program, MEMORY) if self.memory is None else parse_bytes(self.memory)
-        return Options(replace(cost, topology=None), cluster, memory, auto, self.strict, self.keep)
+        size = parse_sizes(self.size) or stored_shapes(program)
+        return Options(replace(cost, topology=None), cluster, memory, auto, self.strict, self.keep, size)
 
 
 def parse_bytes(size: str | float) -> int:

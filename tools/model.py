@@ -31,6 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="lay out the inputs and outputs that match NAME, such as 'fc*_w=R,S[1]'; repeatable",
     )
     group.add_argument("--auto", action="store_true", help="choose the layouts of unannotated inputs too")
+    group.add_argument(
+        "--size",
+        action="append",
+        default=[],
+        metavar="NAME=SHAPE",
+        help="price the dynamic inputs that match NAME at their usual shape, such as 'ids=16x1'; repeatable",
+    )
     group.add_argument("--memory", metavar="SIZE", help="bound each rank's peak memory, such as 300MB")
     group.add_argument(
         "--strict", action="store_true", help="refuse communication not written as a reshard, and unknown ops"
@@ -77,10 +84,20 @@ def is_sharded(args: argparse.Namespace, module: "ModuleOp") -> bool:
 
 def compile_model(args: argparse.Namespace, module: "ModuleOp") -> "Plan":
     """The plan for a module, under the options."""
+    from distir.passes.options import parse_sizes
+
     from distir.passes import partition
 
     cost, cluster = costs.cost_model(args), costs.cluster(args)
-    return partition(module, cost, auto=args.auto, memory=args.memory, strict=args.strict, cluster=cluster)
+    return partition(
+        module,
+        cost,
+        auto=args.auto,
+        memory=args.memory,
+        strict=args.strict,
+        cluster=cluster,
+        size=parse_sizes(args.size),
+    )
 
 
 def plan_model(args: argparse.Namespace, progress: "Progress") -> "Plan":

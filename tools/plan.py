@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from distir.errors import LayoutError
 from distir.layout import Layout, Shape, Tensor
 from distir.layout.drawing import describe_mesh, layout_text
 from distir.layout.spelling import parse_layout, parse_mesh
-from distir.layout.tensor import DYNAMIC, ITEM_SIZES, NOMINAL_EXTENT, nominal
+from distir.layout.tensor import DYNAMIC, ITEM_SIZES, NOMINAL_EXTENT, nominal, parse_shape
 from distir.limits import MAX_TENSOR_DIMS
 from distir.planning.cluster import Cluster
 from distir.planning.cost import CostModel
@@ -73,13 +72,7 @@ def _topology(cluster: Cluster, tensor: Tensor, source: Layout, target: Layout, 
 
 
 def _shape(text: str) -> Shape:
-    body = text.strip().strip("[]()").strip().removesuffix(",")
-    words = [word.strip() for word in re.split("[xX,]", body)] if body else []
-    if not all(re.fullmatch(r"[0-9]{1,15}|-1|\?", word) for word in words):
-        raise LayoutError(
-            f"cannot read the shape {text!r:.80}: write it as 8x12, with ? for a dynamic extent"
-        )
-    shape = tuple(DYNAMIC if word == "?" else int(word) for word in words)
+    shape = parse_shape(text)
     if len(shape) > MAX_TENSOR_DIMS or math.prod(filter(None, nominal(shape))) > _MAX_ELEMENTS:
         raise LayoutError(f"a tensor has at most {MAX_TENSOR_DIMS} dimensions and 2**42 elements")
     return shape

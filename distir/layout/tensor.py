@@ -1,6 +1,7 @@
 """What is known of a tensor at compile time."""
 
 import math
+import re
 from typing import Any, NamedTuple
 
 from distir.arguments import as_integer, as_integers, unexpected
@@ -93,6 +94,17 @@ def as_shape(given: object, kind: type[DistirError] = LayoutError) -> Shape:
     if fault := shape_fault(shape):
         raise kind(fault)
     return shape
+
+
+def parse_shape(text: str) -> Shape:
+    """The sizes that text such as `8x12` or `[?, 12]` spells."""
+    body = text.strip().strip("[]()").strip().removesuffix(",")
+    words = [word.strip() for word in re.split("[xX,]", body)] if body else []
+    if not all(re.fullmatch(r"[0-9]{1,15}|-1|\?", word) for word in words):
+        raise LayoutError(
+            f"cannot read the shape {text!r:.80}: write it as 8x12, with ? for a dynamic extent"
+        )
+    return tuple(DYNAMIC if word == "?" else int(word) for word in words)
 
 
 def as_tensor(given: Any) -> Tensor:

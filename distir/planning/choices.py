@@ -105,14 +105,16 @@ class Chooser:
         self._outline = factors._replace(sizes=(0,) * len(factors.sizes), units=units, flops=0)
 
     @classmethod
-    def carrying(cls, tensor: Tensor, mesh: Mesh, pending: bool, held: float = 0) -> "Chooser":
+    def carrying(
+        cls, tensor: Tensor, mesh: Mesh, pending: bool, held: float = 0, usual: Tensor | None = None
+    ) -> "Chooser":
         """A free choice of layout for one tensor, which is both operand and result."""
         sizes = [n for n in tensor.shape if n != 1]
         order = iter(range(len(sizes)))
         dims = tuple(-1 if n == 1 else next(order) for n in tensor.shape)
         linear = (("sum", frozenset({0})),) if pending else ()
         factors = Factors(tuple(sizes), (0,) * len(sizes), (None,) * len(sizes), (dims,), (dims,), linear)
-        return cls(factors, mesh, [tensor], [held])
+        return cls(factors, mesh, [usual or tensor], [held])
 
     def layouts(self, split: Split) -> tuple[list[Layout], list[Layout]]:
         return _layouts(self._outline, self.mesh, self.mesh.names, split)

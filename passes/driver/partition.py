@@ -10,7 +10,7 @@ from distir.convert.from_xdsl import read
 from distir.planning.arguments import CostLike, as_cost
 from distir.support import paused_gc
 
-from ..options import Options, parse_bytes
+from ..options import Options, SizesLike, parse_bytes
 from ..plan import Plan
 from ..propagate import propagate
 
@@ -28,12 +28,14 @@ def partition(
     strict: bool = False,
     keep: bool = False,
     cluster: "ClusterLike | None" = None,
+    size: SizesLike | None = None,
 ) -> Plan:
     """Plan a module for all its ranks.
 
     `auto` chooses the layouts of unannotated inputs too. `memory` bounds every rank's peak, in bytes or as
     `"300MB"`. `strict` refuses communication that is not written as a reshard, and ops without a rule.
     `keep` takes every distributed type as given. `cluster` (or its dict or file) has real links and devices.
+    `size` has the usual shapes of dynamic inputs by name, such as `{"ids": (16, 1)}`, for pricing alone.
     """
     options = Options(
         as_cost(cost),
@@ -41,6 +43,7 @@ def partition(
         auto=as_flag(auto, "auto"),
         strict=as_flag(strict, "strict"),
         keep=as_flag(keep, "keep"),
+        size={} if size is None else size,
     )
     if cluster is not None:
         from distir.formats.cluster import load_cluster

@@ -277,7 +277,7 @@ class _ReshardIndex:
     """Ties each tensor of each collective to the reshard that it is a step of, and that to its causes."""
 
     def __init__(self, plan: Plan, causes: Causes) -> None:
-        self.boxed, self.causes = plan.boxed, causes
+        self.boxed, self.priced, self.causes = plan.boxed, plan.priced, causes
         self.maker: dict[Value, Node] = {}
         self.first_user: dict[Value, Node] = {}
         self.reshard: dict[Value, Node] = {}
@@ -293,11 +293,14 @@ class _ReshardIndex:
                 self.reshard.setdefault(operand, self.reshard[result])
 
     def collectives(self) -> Iterator[tuple[Node, list[_Occurrence]]]:
-        for node, outer in _nested(self.boxed):
+        for (node, outer), priced in zip(_nested(self.boxed), self.priced.walk()):
             if node.name == STEP and node.attrs["kind"] not in LOCAL_KINDS:
                 within = self.causes.site(outer[-1]) if outer else Site()
-                carried = zip(steps_of(node), leaves(node.results))
-                yield node, [self._sighting(*moved, self.reshard[value], within) for moved, value in carried]
+                carried = zip(steps_of(priced), leaves(node.results))
+                yield (
+                    priced,
+                    [self._sighting(*moved, self.reshard[value], within) for moved, value in carried],
+                )
             elif (spliced := split_splice(node)) and spliced.communicates:
                 within = self.causes.site(outer[-1]) if outer else Site()
                 yield node, [self._halo(node, spliced, within)]

@@ -10,8 +10,10 @@ from distir.convert.from_xdsl import read
 from distir.convert.legalize import default_target, legalize
 from distir.convert.to_xdsl import rewrite
 from distir.errors import CompileError
+from distir.graph.nodes import Block
 
 from ..options import MEMORY, stored_size
+from ..usual_sizes import as_priced
 from ..verify import verify_layouts
 from .rank import Lowering, meshes_of, ranks_of
 from .work import Work
@@ -33,9 +35,14 @@ class LowerPass(ModulePass):
         lowering, memory = Lowering(boxed, self.rank), stored_size(boxed, MEMORY)
         if self.rank not in ranks_of(meshes_of(boxed)):
             raise CompileError(f"rank {self.rank} is on none of the program's meshes")
-        if memory is not None and (peak := Work(lowering.program, lowering.by_rank).peak_bytes) > memory:
+        if memory is not None and (peak := _least_peak(boxed, self.rank)) > memory:
             raise CompileError(
                 f"rank {self.rank} would hold {peak:,} bytes, but the module was planned for {memory:,}: "
                 "run dist-box and dist-fuse with no options of their own"
             )
         rewrite(op, legalize(lowering.program, self.target or default_target(boxed)))
+
+
+def _least_peak(boxed: Block, rank: int) -> int:
+    lowering = Lowering(as_priced(boxed), rank)
+    return Work(lowering.program, lowering.by_rank, least=True).peak_bytes

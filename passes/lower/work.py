@@ -6,7 +6,8 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 from distir.graph.liveness import footprints, last_uses
-from distir.graph.nodes import INPUT_NAMES, OUTPUT_NAMES, Block, Node, is_constant, leaves, port
+from distir.graph.nodes import INPUT_NAMES, OUTPUT_NAMES, Block, Node, Value, is_constant, leaves, port
+from distir.layout import DYNAMIC
 from distir.ops.analysis import call_of, flops_of, replacements, rule_of
 from distir.planning.cost import CostModel
 
@@ -22,10 +23,13 @@ class _Measure(NamedTuple):
 
 
 class Work:
-    """The flops, the memory traffic and the peak memory of one rank's program."""
+    """The flops, the memory traffic and the peak memory of one rank's program.
 
-    def __init__(self, program: Block, moves: Mapping[Node, object]) -> None:
-        self._moves = moves
+    Dynamic sizes count as assumed or, if `least`, as 0: the peak is then one that no input stays below.
+    """
+
+    def __init__(self, program: Block, moves: Mapping[Node, object], least: bool = False) -> None:
+        self._moves, self._least = moves, least
         self._known: dict[tuple[Any, ...], _Measure] = {}
         self._ops: Counter[tuple[int, int]] = Counter()
         self.peak_bytes = self._peak(program)
@@ -65,7 +69,10 @@ class Work:
     def _sizes(self, node: Node) -> list[int]:
         measure = self._measure(node)
         self._ops[measure.flops, measure.touched] += 1
-        return measure.sizes
+        return list(map(self._counted, leaves(node.results), measure.sizes)) if self._least else measure.sizes
+
+    def _counted(self, value: Value, size: int) -> int:
+        return 0 if self._least and DYNAMIC in value.shape else size
 
     def _peak(self, block: Block) -> int:
         """Inputs and outputs stay for the whole run; anything else is freed after its last use."""
@@ -73,7 +80,8 @@ class Work:
         last = last_uses(
             block, (value for node in ports for value in leaves([*node.operands, *node.results]))
         )
-        resident = sum(port(node).tensor.nbytes for node in ports if node.name in INPUT_NAMES)
+        inputs = [port(node) for node in ports if node.name in INPUT_NAMES]
+        resident = sum(self._counted(value, value.tensor.nbytes) for value in inputs)
         nodes = (node for node in block.nodes if node.name not in INPUT_NAMES)
         peak = 0
         for node, during, _ in footprints(nodes, last, self._sizes, replacements):

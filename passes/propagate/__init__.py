@@ -14,7 +14,7 @@ from ..canonicalize import canonicalize
 from ..canonicalize.merged_dims import parted_forms
 from ..options import AUTO_INPUTS, Options, SearchPass, cost_settings
 from ..plan import Plan
-from .search import best_plan
+from .memory_bound import best_plan
 
 
 def propagate(program: Block, options: Options) -> Plan:

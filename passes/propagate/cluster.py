@@ -12,7 +12,7 @@ from distir.planning.topology import PartialTopology, Topology
 from ..box import steps_of
 from ..options import Options
 from ..plan import Plan
-from .search import best_plan
+from .memory_bound import best_plan
 
 
 def best_plan_on(program: Block, cluster: Cluster, options: Options) -> Plan:

@@ -1,47 +1,90 @@
 """Finds a quick plan whose peak memory is within a bound."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 
 from distir.errors import CompileError
+from distir.graph.nodes import Block, Value, port
+from distir.layout import DYNAMIC, Layout, Mesh
+from distir.planning.choices import shard_bytes
 from distir.planning.factors import Split
-from distir.planning.search import MemoryPrice, Search
+from distir.planning.search import MemoryPrice
 
+from ..options import Options
 from ..plan import Plan
+from .search import Planner
 
 HALVINGS = 3
+MOST_ANNOTATIONS = 200
+ANNOTATION_BUDGET = 100_000
+"""How many ops may be planned, over all the plain annotations that are tried."""
+
+_Spread = tuple[int | None, ...]
+"""For each mesh axis, the dimension that it splits."""
 
 
-def fit(
-    search: Search, planned: Callable[[Sequence[Split], bool], Plan], unbounded: Plan, memory: int
-) -> Plan:
+def best_plan(program: Block, options: Options) -> Plan:
+    """The quickest plan found for a canonical program, priced by `options.cost` alone."""
+    planner = Planner(program, options)
+    plan = planner.quickest()
+    if options.memory is None or plan.report.peak_bytes <= options.memory:
+        return plan
+    found = _Found(options.memory, plan)
+    _raise_prices(planner, found, plan)
+    if found.fitting is None and options.auto:
+        _try_annotations(planner, found)
+    if best := found.fitting or found.possible:
+        return best
+    raise CompileError(
+        f"no plan was found that fits in {options.memory:,} bytes a rank: "
+        f"the least peak found is {found.least_peak:,} bytes ({found.least_peak / 1e6:.1f} MB)"
+    )
+
+
+class _Found:
+    """The best of the plans offered. Keeping them all would take many times the program's memory."""
+
+    def __init__(self, memory: int, first: Plan) -> None:
+        self.memory, self.least_peak = memory, first.least_peak_bytes
+        self.assumes_sizes = self.least_peak < first.report.peak_bytes
+        self.fitting: Plan | None = None
+        self.possible: Plan | None = None
+        """The quickest plan that fits if the dynamic sizes are smaller than assumed."""
+        self.offer(first)
+
+    def offer(self, plan: Plan) -> bool:
+        """Says whether the plan fits."""
+        least = plan.least_peak_bytes if self.assumes_sizes else plan.report.peak_bytes
+        self.least_peak = min(self.least_peak, least)
+        if fits := plan.report.peak_bytes <= self.memory:
+            self.fitting, self.possible = _quicker(self.fitting, plan), None
+        elif least <= self.memory and self.fitting is None:
+            self.possible = _quicker(self.possible, plan)
+        return fits
+
+
+def _quicker(old: Plan | None, new: Plan) -> Plan:
+    return old if old and old.report.seconds <= new.report.seconds else new
+
+
+def _raise_prices(planner: Planner, found: _Found, unbounded: Plan) -> None:
     """The search cannot see the peak, so two things that it can see are tightened until the peak fits.
 
     A price on every byte suits programs that hold much at once, and a limit on each op's bytes those
-    whose peak is at one op. `planned(splits, frugal)` gives up fusion and kept gathers if `frugal`.
+    whose peak is at one op.
     """
-    tried: dict[tuple[tuple[Split, ...], bool], Plan] = {}
+    tried: dict[tuple[Split, ...], bool] = {}
 
     def fits(price: MemoryPrice) -> bool:
-        splits = tuple(search.solve(price))
-        for frugal in (False, True):
-            if (splits, frugal) not in tried:
-                tried[splits, frugal] = planned(splits, frugal)
-            if tried[splits, frugal].report.peak_bytes <= memory:
-                return True
-        return False
+        if (splits := tuple(planner.search.solve(price))) not in tried:
+            tried[splits] = any(found.offer(planner.planned(splits, frugal)) for frugal in (False, True))
+        return tried[splits]
 
     peak = unbounded.report.peak_bytes
     fair = max(unbounded.report.seconds, 1e-9) / peak
     _tighten(lambda level: fits(MemoryPrice(fair * 2 ** (32 * level - 16))))
     _tighten(lambda level: fits(MemoryPrice(fair * 2**16, peak * 2 ** (-8 * level))))
-    plans = [unbounded, *tried.values()]
-    if fitting := [plan for plan in plans if plan.report.peak_bytes <= memory]:
-        return min(fitting, key=lambda plan: plan.report.seconds)
-    least = min(plan.report.peak_bytes for plan in plans)
-    raise CompileError(
-        f"no plan was found that fits in {memory:,} bytes a rank: "
-        f"the least peak found is {least:,} bytes ({least / 1e6:.1f} MB)"
-    )
 
 
 def _tighten(fits: Callable[[float], bool]) -> None:
@@ -52,3 +95,61 @@ def _tighten(fits: Callable[[float], bool]) -> None:
         for _ in range(HALVINGS):
             middle = (low + high) / 2
             low, high = (low, middle) if fits(middle) else (middle, high)
+
+
+def _try_annotations(planner: Planner, found: _Found) -> None:
+    """Plan the program as a user might annotate it, with all inputs of a kind split alike, until it fits."""
+    program, options = planner.program, replace(planner.options, auto=False)
+    count = min(MOST_ANNOTATIONS, ANNOTATION_BUDGET // len(planner.sharding.problem.choosers) + 1)
+    for inputs in itertools.islice(_plain_annotations(planner, found.memory), count):
+        try:
+            plan = Planner(program, options, inputs).quickest()
+        except CompileError:  # `strict` refuses what this annotation needs
+            continue
+        if found.offer(plan):
+            return
+
+
+def _plain_annotations(planner: Planner, memory: int) -> Iterator[dict[Value, Layout]]:
+    """Layouts for the free inputs: one for the data and one for the weights, and then one for each shape.
+
+    Those under which the inputs take least come first, and none under which they alone are too large.
+    """
+    free = {port(node): node.name for node in planner.program.inputs().values() if port(node).layout is None}
+    homes, seen = planner.sharding.assignment.home, set()
+    axes = max((homes[value].ndim for value in free), default=0)
+    groupings: list[Callable[[Value], Hashable]] = [free.get, lambda value: (free[value], value.shape)]
+    for key in groupings:
+        groups: dict[Hashable, list[Value]] = {}
+        for value in free:
+            groups.setdefault(key(value), []).append(value)
+        options = []
+        for values in groups.values():
+            spreads = itertools.product([*range(max(value.ndim for value in values)), None], repeat=axes)
+            each = [
+                {value: _laid_out(value, homes[value], spread) for value in values}
+                for spread in itertools.islice(spreads, MOST_ANNOTATIONS)
+            ]
+            options.append(sorted(((_resident(layouts), layouts) for layouts in each), key=lambda o: o[0]))
+        combined = itertools.islice(itertools.product(*options), 64 * MOST_ANNOTATIONS)
+        for chosen in sorted(combined, key=lambda chosen: sum(size for size, _ in chosen)):
+            inputs = {value: layout for _, layouts in chosen for value, layout in layouts.items()}
+            if _resident(inputs) > memory:
+                break
+            if (identity := frozenset(inputs.items())) not in seen:
+                seen.add(identity)
+                yield inputs
+
+
+def _laid_out(value: Value, mesh: Mesh, spread: _Spread) -> Layout:
+    dims = [tuple(axis for axis in range(mesh.ndim) if spread[axis] == dim) for dim in range(value.ndim)]
+    return Layout(mesh, tuple(dims))
+
+
+def _resident(inputs: dict[Value, Layout]) -> int:
+    """The bytes of the static inputs on the mesh where they take most."""
+    totals: dict[Mesh, int] = {}
+    for value, layout in inputs.items():
+        size = 0 if DYNAMIC in value.shape else shard_bytes(value.shape, value.dtype, layout)
+        totals[layout.mesh] = totals.get(layout.mesh, 0) + size
+    return max(totals.values(), default=0)

@@ -1,7 +1,7 @@
 """States a program as a search problem, and writes the program that a solution describes."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple
@@ -32,14 +32,16 @@ from distir.layout import Layout, Mesh, Tensor
 from distir.ops.analysis import ignores_by_products, is_paddle_collective
 from distir.ops.rule_helpers import is_bounded
 from distir.planning.choices import Bound, Chooser
-from distir.planning.cost import CostModel
 from distir.planning.factors import Split
 from distir.planning.search import Edge, Problem
 
+from ..options import Options
 from ..signatures import Signature, Signatures
+from ..usual_sizes import usual_shapes
 from .assign_meshes import MeshAssignment
 from .infer_inputs import infer_inputs
 from .insert_reshards import Emitter, Policy, expansion_seconds
+from .pricing import Pricing
 from .widen_sums import widen_sums
 
 ASSUMED_TRIPS = 16
@@ -80,8 +82,9 @@ class _Writing(NamedTuple):
 class ShardingProblem:
     """A program as a search problem. One walk makes both the variables and the actions that emit the ops."""
 
-    def __init__(self, program: Block, cost: CostModel, *, auto: bool = False, keep: bool = False) -> None:
-        self.program, self.cost, self.keep = program, cost, keep
+    def __init__(self, program: Block, options: Options, inputs: Mapping[Value, Layout] = {}) -> None:
+        """`inputs` has layouts that count as annotations."""
+        self.program, self.cost, self.keep = program, options.cost, options.keep
         self.problem, self.signatures, self.assignment = Problem(), Signatures(), MeshAssignment(program)
         self.fallbacks: dict[str, Node] = {}
         self._used = {value for node in program.nodes for value in uses(node)}
@@ -95,11 +98,13 @@ class ShardingProblem:
         self._by_products: dict[Value, Node] = {}
         self._loops = 0
         self._bound, self._carrying = cache(_bound), cache(Chooser.carrying)
+        self._priced_as = cache(lambda chooser, usual: replace(chooser, usual=usual))
         self._choosers: dict[tuple[object, ...], Chooser] = {}
-        bound = self._annotations()
+        bound = {**self._annotations(), **inputs}
         self._input_layouts = (
-            bound if auto else infer_inputs(program, self.assignment, self.signatures, bound)
+            bound if options.auto else infer_inputs(program, self.assignment, self.signatures, bound)
         )
+        self.pricing = Pricing(program, usual_shapes(program, options.size), bound)
         self._actions = self._block(program)
         self._connect()
 
@@ -170,7 +175,9 @@ class ShardingProblem:
         return self._bound(layout, layout.mesh.names)
 
     def _free(self, value: Value, mesh: Mesh, pending: bool, held: float = 0) -> Chooser:
-        return self._carrying(Tensor(value.shape, value.dtype), mesh, pending, held)
+        return self._carrying(
+            Tensor(value.shape, value.dtype), mesh, pending, held, self.pricing.tensor(value)
+        )
 
     def _want_whole(self, values: Sequence[Value], mesh: Mesh) -> None:
         for value in values:
@@ -255,13 +262,12 @@ class ShardingProblem:
             self.fallbacks.setdefault(node.name, node)
         if signature.is_random:  # each replica would draw its own numbers, so one rank draws for all
             signature = Signature(node, Mesh(mesh.ids[:1]), with_rule=False)
-        chooser, used = signature.chooser, [value in self._used for value in results]
-        if signature.factors.expanded:
-            used = used if any(used) else [True] * len(used)
-            if (key := (signature, *used)) not in self._choosers:
-                price = cache(partial(expansion_seconds, signature, used, self.signatures, self.cost))
-                self._choosers[key] = replace(chooser, expansion=price)
-            chooser = self._choosers[key]
+        used = [value in self._used for value in results]
+        if signature.factors.expanded and not any(used):
+            used = [True] * len(used)
+        chooser = self._chooser(signature, used)
+        if signature.rule and (usual := self.pricing.nodes.get(node)):
+            chooser = self._priced_as(chooser, self._chooser(self.signatures.of(usual, signature.mesh), used))
         variable = self._add(chooser, operands, results)
         for at in signature.factors.by_products:  # no kernel reads it, so another mesh makes zeros of its own
             del self._sources[results[at]]
@@ -284,6 +290,14 @@ class ShardingProblem:
                     w.emitter.alias(value, value, layout, node, only=True)
 
         return emit
+
+    def _chooser(self, signature: Signature, used: Sequence[bool]) -> Chooser:
+        if not signature.factors.expanded:
+            return signature.chooser
+        if (key := (signature, *used)) not in self._choosers:
+            price = cache(partial(expansion_seconds, signature, used, self.signatures, self.cost))
+            self._choosers[key] = replace(signature.chooser, expansion=price)
+        return self._choosers[key]
 
     def _is_bounded(self, node: Node, operand: int) -> bool:
         values = leaves(node.operands[operand : operand + 1])
@@ -358,7 +372,7 @@ class ShardingProblem:
             if value not in self._sources:  # a constant, which is free in any layout
                 continue
             producer, result, loops = self._sources[value]
-            tensor, repeats = Tensor(value.shape, value.dtype), ASSUMED_TRIPS**loops
+            tensor, repeats = self.pricing.tensor(value), ASSUMED_TRIPS**loops * self.pricing.weight(value)
             meshes = [problem.choosers[use.variable].mesh for use in wanted]
             hubs: dict[Mesh, int] = {}
             if len(wanted) > 1 and not self._is_whole(producer, result, meshes):

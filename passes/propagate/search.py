@@ -1,46 +1,53 @@
 """Searches for a program's layouts, and keeps the quickest of the finished plans."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from distir.errors import CompileError
-from distir.graph.nodes import STEP, Block
+from distir.graph.nodes import STEP, Block, Value
+from distir.layout import Layout
 from distir.planning.factors import Split
 from distir.planning.search import Search
 from distir.planning.step import LOCAL_KINDS
 
-from ..options import BUCKET, MEMORY, Options
+from ..options import BUCKET, MEMORY, Options, size_settings
 from ..plan import Plan
+from ..usual_sizes import usual_shapes
 from .insert_reshards import Policy
-from .memory_bound import fit
 from .problem import ShardingProblem
 
 FUSED_LATENCY_SHARE = 1 / 8
 """What a collective's latency counts for in the second search, which bets on fusion."""
 
 
-def best_plan(program: Block, options: Options) -> Plan:
-    """The quickest plan found for a canonical program, priced by `options.cost` alone."""
-    cost, strict, memory = options.cost, options.strict, options.memory
-    sharding = ShardingProblem(program, cost, auto=options.auto, keep=options.keep)
-    if strict and sharding.fallbacks:
-        name, node = next(iter(sharding.fallbacks.items()))
-        raise CompileError(f"{name} has no sharding rule", node.location)
-    search = Search(sharding.problem, cost, strict)
+class Planner:
+    """Turns solutions of a canonical program's search into plans. `inputs` count as annotations."""
 
-    def planned(splits: Sequence[Split], frugal: bool = False) -> Plan:
-        propagated = sharding.write(splits, Policy(cost, strict, regather=frugal))
-        settings = {MEMORY: memory, BUCKET: 0 if frugal else None}
+    def __init__(self, program: Block, options: Options, inputs: Mapping[Value, Layout] = {}) -> None:
+        self.program, self.options = program, options
+        self.sharding = ShardingProblem(program, options, inputs)
+        if options.strict and self.sharding.fallbacks:
+            name, node = next(iter(self.sharding.fallbacks.items()))
+            raise CompileError(f"{name} has no sharding rule", node.location)
+        self.search = Search(self.sharding.problem, options.cost, options.strict)
+
+    def planned(self, splits: Sequence[Split], frugal: bool = False) -> Plan:
+        """The plan of a solution. A `frugal` one gives up fusion, and keeps no gathered tensor."""
+        options = self.options
+        propagated = self.sharding.write(splits, Policy(options.cost, options.strict, regather=frugal))
+        settings = {MEMORY: options.memory, BUCKET: 0 if frugal else None}
         propagated.settings = {name: value for name, value in settings.items() if value is not None}
-        return Plan(program, propagated, cost, sharding.fallbacks, keep=options.keep)
+        propagated.settings |= size_settings(usual_shapes(self.program, options.size))
+        return Plan(self.program, propagated, options.cost, self.sharding.fallbacks, keep=options.keep)
 
-    plan = planned(search.solve())
-    if _fusion_may_pay(plan, search.seconds):
-        hopeful = Search(sharding.problem, replace(cost, latency=cost.latency * FUSED_LATENCY_SHARE), strict)
-        plan = min(plan, planned(hopeful.solve()), key=lambda each: each.report.seconds)
-    if memory is None or plan.report.peak_bytes <= memory:
-        return plan
-    return fit(search, planned, plan, memory)
+    def quickest(self) -> Plan:
+        """The quickest plan found, whatever memory it takes."""
+        plan, cost = self.planned(self.search.solve()), self.options.cost
+        if not _fusion_may_pay(plan, self.search.seconds):
+            return plan
+        fused = replace(cost, latency=cost.latency * FUSED_LATENCY_SHARE)
+        hopeful = Search(self.sharding.problem, fused, self.options.strict)
+        return min(plan, self.planned(hopeful.solve()), key=lambda each: each.report.seconds)
 
 
 def _fusion_may_pay(plan: Plan, seconds: float) -> bool:
