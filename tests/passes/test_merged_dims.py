@@ -2,14 +2,20 @@
 
 import numpy as np
 import pytest
-from distir.passes.canonicalize import canonicalize
+from distir.passes.box import BoxPass
+from distir.passes.canonicalize import CanonicalizePass, canonicalize
 from distir.passes.canonicalize.merged_dims import parted_forms
+from distir.passes.fuse import FusePass
+from distir.passes.lower import LowerPass
+from distir.passes.propagate import PropagatePass
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from xdsl.context import Context
 
 import distir
 from distir.convert.from_xdsl import read
 from distir.errors import RunError
+from distir.formats.mlir import parse_mlir
 from distir.graph.nodes import MERGED, STEP, Node, Value
 from distir.passes import propagate as propagation
 from distir.planning.step import LOCAL_KINDS
@@ -54,7 +60,7 @@ def reshape(b, x, like, dims, rest):
 def checked(b, layouts, inputs, mesh=MESH, **options):
     """The plan of a program, whose results are those of one device."""
     module = b.module()
-    expected = distir.run(distir.partition(distir.annotate(module, distir.Mesh([0]), {}), keep=True), inputs)
+    expected = distir.run(module, inputs)
     plan = distir.partition(distir.annotate(module, mesh, layouts), **options)
     for name, got in distir.run(plan, inputs).items():
         np.testing.assert_allclose(got, expected[name], rtol=2e-4, atol=2e-5, strict=True, err_msg=name)
@@ -148,15 +154,33 @@ def test_dropout_draws_the_same_mask(declared, actual):
     assert {shape for _, shape in moves(plan)} <= {()}
 
 
-def flattened_product(shape):
-    b = distir.Builder()
-    x, w = b.input("x", [*shape, 64]), b.input("w", [64, 64])
-    return b, x, b.op("matmul", b.op("reshape", x, [-1, 64]), w)
+@pytest.mark.parametrize("syntax", [(distir.parse, distir.to_pir), (parse_mlir, distir.to_mlir)])
+@pytest.mark.parametrize(("declared", "actual"), SHAPES[1::3])
+def test_the_passes_keep_the_meaning_and_print_what_partition_prints(declared, actual, syntax):
+    (parse, printed), b = syntax, distir.Builder()
+    x = b.input("x", [*declared, 4])
+    rows = b.op("softmax", b.op("matmul", b.op("reshape", x, [-1, 4]), b.input("w", [4, 4])), axis=-1)
+    b.output("y", reshape(b, rows, x, (0, 1), [4]))
+    b.output("mean", b.op("mean", rows, [0], keepdim=False))
+    text = printed(distir.annotate(b.module(), MESH, {"x": BOTH, "y": BOTH}))
+    inputs = {"x": distinct(*actual, 4), "w": distinct(4, 4)}
+    plan, expected = distir.partition(parse(text)), distir.run(parse(text), inputs)
+    for each in CanonicalizePass(), PropagatePass(), BoxPass(), FusePass():
+        each.apply(Context(), module := parse(text))
+        text = printed(module)
+        for name, got in distir.run(parse(text), inputs).items():
+            np.testing.assert_allclose(got, expected[name], rtol=1e-5, strict=True)
+    assert MERGED in text
+    for rank in 0, 7:
+        LowerPass(rank).apply(Context(), module := parse(text))
+        assert distir.to_pir(module) == plan.text(rank)
 
 
 def test_rows_that_are_wanted_merged_are_still_split_merged():
-    b, _, rows = flattened_product((2, 16))
-    b.output("y", rows)
+    b = distir.Builder()
+    b.output(
+        "y", b.op("matmul", b.op("reshape", b.input("x", [2, 16, 64]), [-1, 64]), b.input("w", [64, 64]))
+    )
     inputs = {"x": distinct(2, 16, 64), "w": distinct(64, 64)}
     plan = checked(b, {"x": "R", "w": "R", "y": "S[0]"}, inputs, distir.parse_mesh("x=8"))
     assert (plan.report.collectives, plan.report.flops) == (0, 2 * 4 * 64 * 64)
