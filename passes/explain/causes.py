@@ -42,6 +42,8 @@ class CauseKind(Enum):
     NO_RULE = auto()
     RULE = auto()
     """An op's rule does not let the earlier placement through."""
+    ROWS = auto()
+    """An op works along a split dimension, and so needs rows of other ranks."""
     PLACED = auto()
     FREE_INPUT = auto()
     FREE_OUTPUT = auto()

@@ -309,6 +309,7 @@ class _ReshardIndex:
         value, site = max(leaves(node.operands), key=lambda each: each.shape[spliced.dim]), self.causes.site
         layout, tensor = layout_of(value, node), Tensor(value.shape, value.dtype)
         whys = [_Why("before", (axis,), self.causes.of_placement(value, axis)) for axis in spliced.axes]
+        whys.append(_Why("after", spliced.axes, Cause(CauseKind.ROWS, site(node))))
         step = Step(SPLICE, layout, layout)
         return _Occurrence(
             tensor, step, layout, layout, site(self.maker[value]), site(node), within, whys, spliced

@@ -25,6 +25,7 @@ _FORCES = {
     CauseKind.CONDITION: "every rank must see the condition of {op}",
     CauseKind.NO_RULE: "{op} has no sharding rule, and runs on replicas",
     CauseKind.RULE: "{op} cannot take {earlier}",
+    CauseKind.ROWS: "{op} works along that dimension, across the shards",
     CauseKind.PLACED: "{op} is put",
     CauseKind.FREE_INPUT: "distir chose {layout} for input {name}, which has no annotation",
     CauseKind.FREE_OUTPUT: "output {name} cannot be left with {earlier}",

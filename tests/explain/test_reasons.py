@@ -1,6 +1,7 @@
 """Each collective is put down to what really binds the layouts around it."""
 
 import pytest
+from distir.passes.splices import split_splice
 from cluster_files import cluster_dict, write_cluster
 from distir.passes.explain.folding import glob, runs
 from hypothesis import given, settings
@@ -189,8 +190,9 @@ def test_totals_agree_with_the_report(seed):
     steps = [
         node for node in plan.boxed.walk() if node.name == STEP and node.attrs["kind"] not in LOCAL_KINDS
     ]
+    splices = sum(each.communicates for each in filter(None, map(split_splice, plan.boxed.walk())))
     moves = [move for collective in explanation.collectives for move in collective.moves]
-    assert sum(move.times for move in moves) == sum(len(node.results) for node in steps)
+    assert sum(move.times for move in moves) == sum(len(node.results) for node in steps) + splices
     assert all({"before", "after"} <= {reason.side for reason in move.reasons} for move in moves)
     assert sorted(rank for ranks, _ in explanation.ranks for rank in ranks) == list(plan.ranks)
     assert str(explanation).count("made by") >= min(len(explanation.collectives), 10)

@@ -41,9 +41,9 @@ func.func @a_bias_must_be_pending_too(%b: tensor<6xf32>, %x: tensor<8x4xf32>, %w
 }
 
 // -----
-// CHECK-LABEL: @a_window_keeps_its_dimensions_whole(
-// CHECK: "([i, k, *, *], [j, k, *, *]) -> ([i, j, *, *]) {i=2, j=6, k=4} sum={k}
-func.func @a_window_keeps_its_dimensions_whole(%x: tensor<2x4x5x5xf32>, %w: tensor<6x4x3x3xf32>) -> tensor<2x6x3x3xf32> {
+// CHECK-LABEL: @a_window_splits_by_its_expansion(
+// CHECK: "([i, m, k, l], [j, m, *, *]) -> ([i, j, k, l]) {i=2, j=6, k=3, l=3, m=4} sum={m} expanded={k, l}
+func.func @a_window_splits_by_its_expansion(%x: tensor<2x4x5x5xf32>, %w: tensor<6x4x3x3xf32>) -> tensor<2x6x3x3xf32> {
   %r = "pd_op.conv2d"(%x, %w) {strides = [1, 1], paddings = [0, 0]} : (tensor<2x4x5x5xf32>, tensor<6x4x3x3xf32>) -> tensor<2x6x3x3xf32>
   func.return %r : tensor<2x6x3x3xf32>
 }

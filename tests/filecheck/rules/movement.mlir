@@ -27,9 +27,9 @@ func.func @a_dynamic_size_that_stays_can_be_split(%x: tensor<?x6x4xf32>) -> tens
 }
 
 // -----
-// CHECK-LABEL: @concat_keeps_its_axis_whole(
-// CHECK: "([i, *], [i, *], [*]) -> ([i, *])
-func.func @concat_keeps_its_axis_whole(%x: tensor<4x6xf32>, %y: tensor<4x2xf32>) -> tensor<4x8xf32> {
+// CHECK-LABEL: @concat_splits_its_axis_by_its_expansion(
+// CHECK: "([i, j], [i, j], [*]) -> ([i, j]) {i=4, j=2} expanded={j}
+func.func @concat_splits_its_axis_by_its_expansion(%x: tensor<4x6xf32>, %y: tensor<4x2xf32>) -> tensor<4x8xf32> {
   %list1 = "pir.builtin.combine"(%x, %y) : (tensor<4x6xf32>, tensor<4x2xf32>) -> !pir.vec<[tensor<4x6xf32>, tensor<4x2xf32>]>
   %c2 = "pd_op.full"() {shape = [1], value = 1, dtype = "int64"} : () -> tensor<1xi64>
   %r = "pd_op.concat"(%list1, %c2) : (!pir.vec<[tensor<4x6xf32>, tensor<4x2xf32>]>, tensor<1xi64>) -> tensor<4x8xf32>
@@ -37,9 +37,9 @@ func.func @concat_keeps_its_axis_whole(%x: tensor<4x6xf32>, %y: tensor<4x2xf32>)
 }
 
 // -----
-// CHECK-LABEL: @a_slice_keeps_its_axis_whole(
-// CHECK: "([i, *], [*], [*]) -> ([i, *])
-func.func @a_slice_keeps_its_axis_whole(%x: tensor<4x6xf32>) -> tensor<4x2xf32> {
+// CHECK-LABEL: @a_slice_splits_its_axis_by_its_expansion(
+// CHECK: "([i, j], [*], [*]) -> ([i, j]) {i=4, j=2} expanded={j}
+func.func @a_slice_splits_its_axis_by_its_expansion(%x: tensor<4x6xf32>) -> tensor<4x2xf32> {
   %c1 = "pd_op.full_int_array"() {value = [1], dtype = "int64"} : () -> tensor<1xi64>
   %c2 = "pd_op.full_int_array"() {value = [3], dtype = "int64"} : () -> tensor<1xi64>
   %r = "pd_op.slice"(%x, %c1, %c2) {axes = [1]} : (tensor<4x6xf32>, tensor<1xi64>, tensor<1xi64>) -> tensor<4x2xf32>

@@ -54,9 +54,9 @@ func.func @a_norm_expands_along_its_features(%x: tensor<4x6xf32>, %s: tensor<6xf
 }
 
 // -----
-// CHECK-LABEL: @a_scan_needs_its_axis_whole(
-// CHECK: "([i, *], [*]) -> ([i, *])
-func.func @a_scan_needs_its_axis_whole(%x: tensor<4x6xf32>) -> tensor<4x6xf32> {
+// CHECK-LABEL: @a_scan_splits_its_axis_by_its_expansion(
+// CHECK: "([i, j], [*]) -> ([i, j]) {i=4, j=6} expanded={j}
+func.func @a_scan_splits_its_axis_by_its_expansion(%x: tensor<4x6xf32>) -> tensor<4x6xf32> {
   %c1 = "pd_op.full"() {shape = [1], value = 1, dtype = "int64"} : () -> tensor<1xi64>
   %r = "pd_op.cumsum"(%x, %c1) {flatten = false, exclusive = false, reverse = false} : (tensor<4x6xf32>, tensor<1xi64>) -> tensor<4x6xf32>
   func.return %r : tensor<4x6xf32>

@@ -48,3 +48,10 @@ func.func @exchange_leaves_out_a_rank(%x: tensor<4x2xf32>) {
   comm.exchange %x group [0] shape [4, 2] pending [] from [1] of [0] dims [[], []] to [1] of [1] dims [[], []] {dtype = "float32"} : (tensor<4x2xf32>) -> ()
   func.return
 }
+
+// -----
+// CHECK: comm.splice: the run [0, 6, 0, 3, 1, 1] does not lie within its tensors
+func.func @run_past_the_end(%x: tensor<4x2xf32>) {
+  %r = comm.splice %x group [0, 1] parts [2] dim 0 from [8] to 8 runs [[0, 6, 0, 3, 1, 1]] {fill = 0.0} : (tensor<4x2xf32>) -> tensor<4x2xf32>
+  func.return
+}
