@@ -61,6 +61,7 @@ def xla_devices(backend, count):
     figure: the CPU pipeline does not fuse all-reduce + slice into reduce-scatter.
     """
     os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA warns of each tensor that it gathers whole
     os.environ["XLA_FLAGS"] = (
         f"--xla_force_host_platform_device_count={count} "
         "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
