@@ -16,7 +16,13 @@ from xdsl.context import Context
 import distir
 from distir.formats.mlir import parse_mlir
 
-FIGURES = [{}, {"latency": 0.0}, {"latency": 1e-9, "flops": 1e3}, {"bandwidth": 1e6, "latency": 1e-3}]
+FIGURES = [
+    {},
+    {"latency": 0.0},
+    {"latency": 1e-9, "flops": 1e3},
+    {"bandwidth": 1e6, "latency": 1e-3},
+    {"memory_bandwidth": 1e6},
+]
 SYNTAXES = [(distir.parse, distir.to_pir), (parse_mlir, distir.to_mlir)]
 
 
