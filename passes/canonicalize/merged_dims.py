@@ -46,6 +46,9 @@ def parted_forms(program: Block) -> list[Block]:
     """
     finder = _Finder(program)
     regions = finder.regions()
+    if finder.needs_sizes(bool(regions)):
+        finder = _Finder(program, traced_sizes(program))
+        regions = finder.regions()
     if not regions:
         return [program]
     meshes = {v.layout.mesh for node in program.walk() for v in leaves(node.results) if v.layout}
@@ -139,8 +142,10 @@ class _Found(Region):
 
 
 class _Finder:
-    def __init__(self, program: Block) -> None:
-        self._program, self._free = program, FreeFactors()
+    """Finds the regions of a program. Without `sizes`, it takes no two dynamic sizes to be equal."""
+
+    def __init__(self, program: Block, sizes: DynamicSizes | None = None) -> None:
+        self._program, self._free, self._sizes = program, FreeFactors(), sizes or DynamicSizes()
         self._reshapes: dict[Node, _Reshape] = {}
         self._claimed: set[Place] = set()
         names = {node.name for node in program.walk()}
@@ -155,9 +160,14 @@ class _Finder:
                     extents = self._extents(source), self._extents(tensors[0] if data[node.name] else result)
                     self._reshapes[node] = _Reshape(node, source, result, extents)
 
-    @cached_property
-    def _sizes(self) -> DynamicSizes:
-        return traced_sizes(self._program)
+    def needs_sizes(self, any_region: bool) -> bool:
+        """Whether tracing the dynamic sizes, which is slow, may change the regions."""
+        pairs = {(each.source.shape, each.result.shape) for each in self._reshapes.values()}
+        return any(
+            any_region or old.count(DYNAMIC) != new.count(DYNAMIC) or math.prod(old) != math.prod(new)
+            for old, new in pairs
+            if DYNAMIC in old + new
+        )
 
     @cached_property
     def _occurrences(self) -> dict[Value, list[tuple[Node, int]]]:

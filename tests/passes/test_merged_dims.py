@@ -186,6 +186,17 @@ def test_rows_that_are_wanted_merged_are_still_split_merged():
     assert (plan.report.collectives, plan.report.flops) == (0, 2 * 4 * 64 * 64)
 
 
+def test_overwriting_what_was_reshaped_and_back_spares_the_input():
+    b = distir.Builder()
+    x = b.input("x", [8, 6, 4])
+    back = b.op("reshape", b.op("reshape", x, [48, 4]), [8, 6, 4])
+    b.output("y", b.op("add", b.op("relu_", back), x))
+    module, inputs = distir.annotate(b.module(), MESH, {"x": BOTH}), {"x": distinct(8, 6, 4)}
+    PropagatePass().apply(Context(), module)
+    results = distir.run(module, inputs, state=True)
+    np.testing.assert_equal(results, {"y": np.maximum(inputs["x"], 0) + inputs["x"]})
+
+
 def test_parts_that_differ_at_run_time_are_refused():
     b = distir.Builder()
     x, y = b.input("x", [-1, -1, 4]), b.input("y", [-1, -1, 4])
