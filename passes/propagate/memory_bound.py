@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from distir.errors import CompileError
@@ -19,6 +20,8 @@ HALVINGS = 3
 MOST_ANNOTATIONS = 200
 ANNOTATION_BUDGET = 100_000
 """How many ops may be planned, over all the plain annotations that are tried."""
+SPARE_EFFORT = 1 / 5
+"""The share of both limits that is spent when a plan fits already, and only a quicker one is sought."""
 
 _Spread = tuple[int | None, ...]
 """For each mesh axis, the dimension that it splits."""
@@ -32,8 +35,8 @@ def best_plan(program: Block, options: Options) -> Plan:
         return plan
     found = _Found(options.memory, plan)
     _raise_prices(planner, found, plan)
-    if found.fitting is None and options.auto:
-        _try_annotations(planner, found)
+    if options.auto:
+        _try_annotations(planner, found, plan.report.seconds)
     if best := found.fitting or found.possible:
         return best
     raise CompileError(
@@ -97,17 +100,15 @@ def _tighten(fits: Callable[[float], bool]) -> None:
             low, high = (low, middle) if fits(middle) else (middle, high)
 
 
-def _try_annotations(planner: Planner, found: _Found) -> None:
-    """Plan the program as a user might annotate it, with all inputs of a kind split alike, until it fits."""
+def _try_annotations(planner: Planner, found: _Found, floor: float) -> None:
+    """Plan the program as a user might annotate it. `floor` is its time with no bound."""
     program, options = planner.program, replace(planner.options, auto=False)
-    count = min(MOST_ANNOTATIONS, ANNOTATION_BUDGET // len(planner.sharding.problem.choosers) + 1)
-    for inputs in itertools.islice(_plain_annotations(planner, found.memory), count):
-        try:
-            plan = Planner(program, options, inputs).quickest()
-        except CompileError:  # `strict` refuses what this annotation needs
-            continue
-        if found.offer(plan):
+    most = min(MOST_ANNOTATIONS, ANNOTATION_BUDGET // len(planner.sharding.problem.choosers) + 1)
+    for count, inputs in enumerate(itertools.islice(_plain_annotations(planner, found.memory), most), 1):
+        if found.fitting and (count > most * SPARE_EFFORT or found.fitting.report.seconds <= 1.01 * floor):
             return
+        with suppress(CompileError):  # `strict` may refuse what the annotation needs
+            found.offer(Planner(program, options, inputs).quickest())
 
 
 def _plain_annotations(planner: Planner, memory: int) -> Iterator[dict[Value, Layout]]:
