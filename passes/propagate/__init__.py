@@ -14,6 +14,7 @@ from ..canonicalize import canonicalize
 from ..canonicalize.merged_dims import parted_forms
 from ..options import AUTO_INPUTS, Options, SearchPass, cost_settings
 from ..plan import Plan
+from .compare_forms import quickest_form
 from .memory_bound import best_plan
 
 
@@ -30,7 +31,7 @@ def propagate(program: Block, options: Options) -> Plan:
             errors.append(error)
     if not plans:
         raise errors[0]
-    return min(plans, key=lambda plan: plan.report.seconds) if len(plans) > 1 else plans[0]
+    return quickest_form(plans)
 
 
 def _best_plan(program: Block, options: Options) -> Plan:

@@ -186,6 +186,17 @@ def test_rows_that_are_wanted_merged_are_still_split_merged():
     assert (plan.report.collectives, plan.report.flops) == (0, 2 * 4 * 64 * 64)
 
 
+@pytest.mark.parametrize("size", [None, {"x": (8, 512, 256), "scale": (4096, 1)}])
+def test_an_input_that_comes_merged_is_parted_where_that_is_quicker(size):
+    b = distir.Builder()
+    x, scale = b.input("x", [-1, -1, 256]), b.input("scale", [-1, 1])
+    rows = b.op("matmul", b.op("multiply", b.op("reshape", x, [-1, 256]), scale), b.input("w", [256, 256]))
+    b.output("y", reshape(b, rows, x, (0, 1), [256]))
+    inputs = {"x": distinct(3, 5, 256), "scale": distinct(15, 1), "w": distinct(256, 256) / 9}
+    plan = checked(b, {"x": BOTH, "y": BOTH}, inputs, size=size, cost=distir.CostModel(latency=1e-7))
+    assert not [shape for _, shape in moves(plan) if 256 in shape]
+
+
 def test_overwriting_what_was_reshaped_and_back_spares_the_input():
     b = distir.Builder()
     x = b.input("x", [8, 6, 4])
