@@ -25,11 +25,11 @@ class Blocks(NamedTuple):
     rows_in: int
     """The rows of one block of the operand, which has `size_in`."""
     size_in: int
-    runs_in: Sequence[Run]
+    runs_in: tuple[Run, ...]
     """From the operand to its blocks."""
     rows_out: int
     size_out: int
-    runs_out: Sequence[Run]
+    runs_out: tuple[Run, ...]
     """From the blocks of the result to the result."""
     overlap: bool
     """Whether a row of the operand may lie in several windows."""
@@ -79,7 +79,7 @@ def window_blocks(
                 runs_in.append(Run(0, min(max(row, 0), size_in - 1), row + shift, 1))
         runs_out.append(Run(0, block * rows_out, start, stop - start))
     overlap = window.reach > window.stride
-    return Blocks(parts, rows_in, size_in, runs_in, rows_out, size_out, runs_out, overlap)
+    return Blocks(parts, rows_in, size_in, tuple(runs_in), rows_out, size_out, tuple(runs_out), overlap)
 
 
 @lru_cache(maxsize=256)
@@ -103,7 +103,12 @@ def transposed_blocks(window: Window, size_in: int, size_out: int, cuts: Cuts) -
             runs_in.append(Run(0, rows.start, block * rows_in, len(rows)))
             runs_out.append(Run(0, block * rows_out + start - first, start, stop - start))
     overlap = any(earlier.sources.stop > run.source for earlier, run in pairwise(runs_in))
-    return Blocks(len(spans), rows_in, size_in, runs_in, rows_out, size_out, runs_out, overlap)
+    return Blocks(len(spans), rows_in, size_in, tuple(runs_in), rows_out, size_out, tuple(runs_out), overlap)
+
+
+@lru_cache(maxsize=256)
+def _reversed(runs: tuple[Run, ...]) -> tuple[Run, ...]:
+    return tuple(map(Run.reversed, runs))
 
 
 class Halos(NamedTuple):
@@ -134,13 +139,13 @@ class Halos(NamedTuple):
     def result_blocks(self, y: Value) -> Value:
         """The result, or its gradient, in blocks whose spare rows are zeros."""
         for dim, each in self.blocks.items():
-            y = splice(self.builder, [y], dim, each.parts * each.rows_out, map(Run.reversed, each.runs_out))
+            y = splice(self.builder, [y], dim, each.parts * each.rows_out, _reversed(each.runs_out))
         return y
 
     def operand_gradient(self, blocks: Value) -> Value:
         """For each row of the operand, the sum over the blocks that it lies in."""
         for dim, each in reversed(list(self.blocks.items())):
-            blocks = splice(self.builder, [blocks], dim, each.size_in, map(Run.reversed, each.runs_in))
+            blocks = splice(self.builder, [blocks], dim, each.size_in, _reversed(each.runs_in))
         return blocks
 
     def paddings(self, spatial: range, windows: Sequence[Window]) -> dict[str, Any]:

@@ -60,8 +60,10 @@ def _holder(row: int, size: int, cuts: Cuts) -> tuple[int, int, int]:
     """The member that holds a row, and the start and the stop of its shard."""
     member, start, stop = 0, 0, size
     for parts in cuts:
-        index = (row - start) // -((start - stop) // parts)
-        member, (start, stop) = member * parts + index, chunk(start, stop, parts, index)
+        step = -((start - stop) // parts)
+        index = (row - start) // step
+        member, start = member * parts + index, start + index * step
+        stop = min(start + step, stop)
     return member, start, stop
 
 

@@ -103,6 +103,32 @@ def test_pooling(data, rank, kind, dtype):
 
 
 @quick
+@given(st.data(), st.sampled_from(["max", "avg"]), dtypes)
+def test_adaptive_pooling(data, kind, dtype):
+    sizes = numbers(data, 2, 1, 5)
+    x, data_format = image(data, 2, [n * data.draw(st.integers(1, 3)) for n in sizes], dtype)
+    attrs = {"strides": (1, 1), "paddings": (0, 0), "pooling_type": kind, "data_format": data_format}
+    for wanted in sizes, (1, 1):
+        check_with_gradient(data, "pool2d", x, wanted, keeps_result=True, adaptive=True, **attrs)
+
+
+@quick
+@given(st.data(), dtypes)
+def test_pooling_with_indices(data, dtype):
+    x, window = floats(1, 2, *numbers(data, 2, 4, 12), dtype=dtype), numbers(data, 2, 1, 4)
+    x = np.where(x > 1.5, 1, -np.inf).astype(x.dtype) if data.draw(st.booleans()) else x
+    attrs = {
+        "kernel_size": window,
+        "strides": numbers(data, 2, 1, 3),
+        "paddings": tuple(data.draw(st.integers(0, n - 1)) for n in window),
+        "ceil_mode": data.draw(st.booleans()),
+    }
+    out, winners = run("max_pool2d_with_index", x, **attrs)
+    check(data, "max_pool2d_with_index", x, **attrs)
+    check(data, "max_pool2d_with_index_grad", x, winners, floats(*out.shape, dtype=dtype), **attrs)
+
+
+@quick
 @given(st.data(), dtypes)
 def test_slices(data, dtype):
     x = floats(*numbers(data, 3, 1, 12), dtype=dtype)
@@ -191,6 +217,7 @@ def test_a_rank_receives_just_the_rows_that_its_windows_lack(n, size, stride, di
 
 
 WINDOW = {"strides": (1, 1), "paddings": (1, 1)}
+GLOBAL = WINDOW | {"adaptive": True, "pooling_type": "avg"}
 SCAN = {"flatten": False, "exclusive": False, "reverse": False}
 X = floats(1, 1, 16, 5)
 
@@ -201,6 +228,10 @@ X = floats(1, 1, 16, 5)
         ("conv2d_transpose", (X, floats(1, 1, 3, 3), ()), WINDOW, [1, 2, 2, 1]),
         ("pool2d", (X, (3, 3)), {"strides": (2, 2), "paddings": (1, 1)}, [0, 1, 1, 1]),
         ("pool2d", (floats(1, 1, 15, 5), (2, 2)), {"strides": (2, 2), "paddings": (0, 0)}, [0, 0, 0, 0]),
+        ("max_pool2d_with_index", (X,), WINDOW | {"kernel_size": (3, 3)}, [1, 2, 2, 1]),
+        ("pool2d_grad", (X, X, X, (3, 3)), WINDOW | {"pooling_type": "avg"}, [1, 2, 2, 1]),
+        ("pool2d", (floats(1, 1, 13, 5), (1, 1)), GLOBAL, [0, 0, 0, 0]),
+        ("pool2d_grad", (X, floats(1, 1, 1, 1), floats(1, 1, 1, 1), (1, 1)), GLOBAL, [0, 0, 0, 0]),
         ("pad", (X, 0.0), {"paddings": (0, 0, 0, 0, 2, 2, 0, 0)}, [0, 1, 1, 0]),
         ("slice", (X, (1,), (16,)), {"axes": (2,)}, [1, 1, 1, 0]),
         ("slice", (X, (15,), (16,)), {"axes": (2,), "decrease_axis": (2,)}, [1, 1, 1, 0]),

@@ -1,7 +1,7 @@
 """Pooling, one dimension after another, and the pooling of regions of interest."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,21 +9,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distir.dtypes import Array
-from distir.graph.nodes import Value
 from distir.layout import DYNAMIC, Shape
-from distir.ops.analysis import tensors_of
-from distir.ops.builder import NodeBuilder
-from distir.ops.halos import Halos, cast, has_halo, window_blocks
-from distir.ops.kernel_helpers import ints, working_dtype
+from distir.ops.kernel_helpers import ints
+from distir.ops.paddle.pool_halos import (
+    expand_pool,
+    expand_pool_grad,
+    expand_with_index,
+    expand_with_index_grad,
+    halo_dims,
+    is_global,
+)
 from distir.ops.paddle.windows import Window, spatial_of, windows_of
-from distir.ops.prim.blockwise import blockwise
 from distir.ops.prim.gather import ALONG, SELECT, spread, take
 from distir.ops.rearranging import expand_as_kernel
-from distir.ops.registry import define
+from distir.ops.registry import amend, define
 from distir.ops.rule import Call, Dims, Rule
 from distir.ops.rule_helpers import dims_of, gradient_rule, summing
-from distir.ops.tracing import Traced, along, count, positions, repeated
-from distir.planning.pending import SHORT_RANGE, WIDE
+from distir.ops.tracing import along
 
 
 class _Bins(NamedTuple):
@@ -165,32 +167,11 @@ def _windowed_rule(call: Call) -> Rule:
     return Rule([dims_of(x.shape, whole)], [dims_of(tuple(shape), whole)])
 
 
-def _sliding(call: Call) -> list[tuple[int, Window, int, int]]:
-    """Each spatial dimension with its window, and the operand's and the result's size, unless they adapt."""
-    x, attrs = call.tensor(0), call.attrs
-    if attrs.get("global_pooling") or attrs.get("adaptive"):
-        return []
-    spatial = spatial_of(x.ndim, attrs.get("data_format", "NCHW"))
-    sizes, algorithm = x.shape[spatial.start : spatial.stop], attrs.get("padding_algorithm", "EXPLICIT")
-    window = call.ints(1) if call.operands[1:] else attrs["kernel_size"]
-    windows = windows_of(sizes, window, attrs["strides"], attrs["paddings"], algorithm)
-    return [
-        (dim, w, n, w.count(n, attrs.get("ceil_mode", False))) for dim, w, n in zip(spatial, windows, sizes)
-    ]
-
-
-def _halo_rule(call: Call) -> Rule:
-    """Any other dimension splits too, by halos, unless a window lies wholly in the padding."""
-    rule, sliding = _windowed_rule(call), _sliding(call)
-    if call.attrs.get("padding_algorithm") == "SAME" and any(n == DYNAMIC for _, _, n, _ in sliding):
-        return rule
+def _halo_rule(call: Call, always: bool = False) -> Rule:
+    """Any other dimension that has halos splits too. Windows of one row need none, unless `always`."""
+    rule, shape = _windowed_rule(call), call.tensor(0).shape
     halos = {
-        f"d{dim}": rows if w.tiles(n) else 1
-        for dim, w, n, rows in sliding
-        if has_halo(w, n, rows)
-        and w.before < w.size
-        and (rows - 1) * w.stride - w.before < n
-        and not (w.tiles(n) and n == rows)
+        f"d{dim}": aligned for dim, aligned in halo_dims(call).items() if always or aligned != shape[dim]
     }
 
     def split(dims: Any) -> Dims:
@@ -204,93 +185,41 @@ def _halo_rule(call: Call) -> Rule:
 def _pool_grad_rule(call: Call) -> Rule:
     """Under the average of a whole image, each element's gradient is the same."""
     rule, x = _halo_rule(call), call.tensor(0)
-    result: Any = rule.results[0]
-    spatial = spatial_of(x.ndim, call.attrs.get("data_format", "NCHW"))
-    if _sliding(call) or call.attrs.get("pooling_type") != "avg" or any(result[dim] != 1 for dim in spatial):
+    if not is_global(call) or call.attrs.get("pooling_type") != "avg":
         return rule
+    spatial = spatial_of(x.ndim, call.attrs.get("data_format", "NCHW"))
     return replace(rule, operands=[dims_of(x.shape)], expanded=[f"d{dim}" for dim in spatial])
 
 
 def _pool_rule(call: Call) -> Rule:
-    """A dimension that is pooled whole splits too, evenly, and leaves the maximum or the average pending."""
+    """A dimension that is pooled whole splits too, and leaves the maximum or the average pending.
+
+    Its shards must be even, unless the whole image is pooled: the expansion of that is a reduction.
+    """
     rule, x, kind = _halo_rule(call), call.tensor(0), call.attrs.get("pooling_type", "max")
     dims: Any = rule.operands[0]
     result: Any = rule.results[0]
     adapts = call.attrs.get("global_pooling") or call.attrs.get("adaptive")
     pooled = {f"d{dim}": n for dim, n in enumerate(x.shape) if adapts and result[dim] == 1 and n != DYNAMIC}
-    return replace(
+    rule = replace(
         rule,
         operands=[tuple(f"d{at}" if f"d{at}" in pooled else dim for at, dim in enumerate(dims))],
         reductions=dict.fromkeys(pooled, kind),
-        units=pooled,
         linear=summing(x, (0,)) if kind == "avg" else (),
     )
+    if not is_global(call) or 0 in x.shape:
+        return replace(rule, units=pooled)
+    return replace(rule, expanded=list(pooled), ragged=pooled)
 
 
 def _with_index_rule(call: Call) -> Rule:
-    """The indices count from the start of the image, so it stays whole."""
-    x = call.tensor(0)
-    rule = _windowed_rule(call)
-    whole = {f"d{dim}": 1 for dim in range(2, x.ndim)}
-    return replace(rule, results=[rule.results[0]] * 2, units=whole, dtypes=[x.dtype, "int32"])
-
-
-def _in_blocks(
-    builder: NodeBuilder, x: Value, rest: Sequence[Any], attrs: Mapping[str, Any]
-) -> tuple[Halos, Any, Any]:
-    """A pooling's halos, its attributes on a block, and the dimensions along which averages need scaling.
-
-    The padding of a maximum repeats the nearest row, which wins a window only where that row itself would.
-    """
-    sliding = _sliding(Call("", tensors_of([x, *rest]), attrs))
-    is_max, exclusive = attrs.get("pooling_type", "max") == "max", attrs.get("exclusive", True)
-    blocks, short = {}, []
-    for dim, window, n, rows in sliding:
-        if cuts := builder.cuts(x, dim):
-            blocks[dim] = window_blocks(window, n, rows, cuts, is_max)
-            low, high = (0, n) if exclusive else (-window.before, n + window.before)
-            last = (rows - 1) * window.stride - window.before + window.size
-            short += (
-                [(dim, window, low, high)] if not is_max and (low > -window.before or high < last) else []
-            )
-    halos, spatial = Halos(builder, blocks), spatial_of(x.ndim, attrs.get("data_format", "NCHW"))
-    paddings = halos.paddings(spatial, [window for _, window, _, _ in sliding]) if sliding else {}
-    return halos, {**attrs, **paddings, "padding_algorithm": "EXPLICIT"}, short
-
-
-def _rescaled(builder: NodeBuilder, y: Value, short: Sequence[tuple[int, Window, int, int]]) -> Value:
-    """Averages over whole windows, as averages over the rows of each that lie from `low` up to `high`."""
-    term: Any = Traced(builder, y)
-    for dim, window, low, high in short:
-        first = positions(term, dim) * window.stride - window.before
-        rows = np.minimum(first + window.size, high) - np.maximum(first, low)
-        term = term * along(window.size / rows.astype(term.dtype), dim, y.ndim)
-    value: Value = term.value
-    return value
-
-
-def _expand(name: str, builder: NodeBuilder, x: Value, *rest: Any, **attrs: Any) -> Value:
-    halos, own, short = _in_blocks(builder, x, rest, attrs)
-    image = cast(builder, halos.operand_blocks(x), working_dtype(x.dtype) if short else x.dtype)
-    (pooled,) = blockwise(builder, name, [image, *rest], own, halos.counts, shared=(1,) * len(rest))
-    return cast(builder, _rescaled(builder, halos.result(pooled), short), x.dtype)
-
-
-def _expand_grad(
-    name: str, builder: NodeBuilder, x: Value, out: Value, dout: Value, *rest: Any, **attrs: Any
-) -> Value:
-    if attrs.get("global_pooling") or attrs.get("adaptive"):
-        axes, image = tuple(spatial_of(x.ndim, attrs.get("data_format", "NCHW"))), Traced(builder, x)
-        shares: Traced = repeated(Traced(builder, dout) / count(image, axes), image, axes)
-        return shares.cast(x.dtype)
-    halos, own, short = _in_blocks(builder, x, rest, attrs)
-    seeds = halos.result_blocks(_rescaled(builder, dout, short))
-    dtype = WIDE if x.dtype in SHORT_RANGE and halos.overlap else seeds.dtype
-    is_max = attrs.get("pooling_type", "max") == "max"
-    operands = [halos.operand_blocks(x, is_max), halos.result_blocks(out) if is_max else seeds, seeds]
-    operands = [*(cast(builder, operand, dtype) for operand in operands), *rest]
-    (dx,) = blockwise(builder, name, operands, own, halos.counts, shared=(3,) * len(rest))
-    return cast(builder, halos.operand_gradient(dx), x.dtype)
+    """The indices count from the start of the image, so it stays whole unless it has halos all round."""
+    x, rule = call.tensor(0), _halo_rule(call, always=True)
+    image = {f"d{dim}": 1 for dim in range(2, x.ndim)}
+    rule = replace(rule, results=[rule.results[0]] * 2, dtypes=[x.dtype, "int32"])
+    if len(rule.expanded) < len(image) or call.attrs.get("adaptive"):
+        return replace(rule, units=image, expanded=(), ragged={})
+    return replace(rule, ragged=image)
 
 
 define("pool2d", _kernel(_pool, 1), _pool_rule)
@@ -298,10 +227,12 @@ define("pool2d_grad", _kernel(_pool_grad, 3), gradient_rule(_pool_grad_rule, "x0
 define("pool3d", _kernel(_pool), _pool_rule)
 define("pool3d_grad", _kernel(_pool_grad), gradient_rule(_pool_grad_rule, "x0 y0 g0", "x0"))
 for _name in ("pool2d", "pool3d"):
-    expand_as_kernel(_name, partial(_expand, _name))
-    expand_as_kernel(f"{_name}_grad", partial(_expand_grad, f"{_name}_grad"))
+    expand_as_kernel(_name, partial(expand_pool, _name))
+    expand_as_kernel(f"{_name}_grad", partial(expand_pool_grad, f"{_name}_grad"))
 define("max_pool2d_with_index", _kernel(_pool_with_index), _with_index_rule)
 define("max_pool2d_with_index_grad", _pool_with_index_grad, gradient_rule(_with_index_rule, "x0 y1 g0", "x0"))
+expand_as_kernel("max_pool2d_with_index", expand_with_index)
+amend("max_pool2d_with_index_grad", expand=expand_with_index_grad)
 
 
 def _interpolation(low: Array, high: Array, bins: int, n: int, ratio: int, aligned: bool) -> Array:

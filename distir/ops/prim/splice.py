@@ -5,6 +5,7 @@ turns it into an exchange of just those rows.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -60,12 +61,15 @@ def _splice(
     return assembled(replaced(operands[0].shape, dim, size), operands[0].dtype, dim, fill, parts)
 
 
+_check = lru_cache(maxsize=256)(Splice.check)
+
+
 def _splice_rule(call: Call) -> Rule:
     operands, dim, size = call.tensors(0), call.attrs["dim"], call.attrs["size"]
     if not 0 <= dim < operands[0].ndim or len({operand.dtype for operand in operands}) > 1:
         raise ValueError(f"they must have one dtype, and a dimension {dim}")
     sizes = tuple(operand.shape[dim] for operand in operands)
-    Splice(sizes, size, call.attrs["runs"]).check()
+    _check(Splice(sizes, size, call.attrs["runs"]))
     dims = dims_of(common_shape([replaced(operand.shape, dim, DYNAMIC) for operand in operands]))
     each: list[Dims] = [replaced(dims, dim, ragged_dim(dim, n)) for n in sizes]
     return Rule(
@@ -84,19 +88,29 @@ def splice(
     builder: NodeBuilder, operands: Sequence[Value], dim: int, size: int, runs: Iterable[Run], fill: float = 0
 ) -> Value:
     """The result of a `prim.splice`, or its operand if it would change nothing."""
-    joined: list[Run] = []
-    for run in runs:
-        if joined and _continues(joined[-1], run):
-            joined[-1] = joined[-1]._replace(rows=joined[-1].rows + run.rows)
-        elif run.rows > 0:
-            joined.append(run)
-    if len(operands) == 1 and operands[0].shape[dim] == size and joined == [Run(0, 0, 0, size)]:
+    fields = _joined(tuple(runs))
+    if len(operands) == 1 and operands[0].shape[dim] == size and fields == (Run(0, 0, 0, size),):
         return operands[0]
-    fields = tuple(map(tuple, joined))
     return builder.op("prim.splice", list(operands), dim=dim, size=size, runs=fields, fill=float(fill))
 
 
-def _continues(earlier: Run, run: Run) -> bool:
-    """Whether a run starts where another stops."""
-    following = earlier._replace(source=earlier.sources.stop, target=earlier.targets.stop, rows=run.rows)
-    return run.rows > 0 and run == following
+@lru_cache(maxsize=256)
+def _joined(runs: tuple[Run, ...]) -> tuple[tuple[int, ...], ...]:
+    """The fields of some runs, less the empty ones. One that starts where the last stops is joined to it."""
+    joined: list[tuple[int, ...]] = []
+    following = None
+    for operand, source, target, rows, source_step, target_step in runs:
+        if rows <= 0:
+            continue
+        if following == (operand, source, target, source_step, target_step):
+            _, source, target, earlier, _, _ = joined.pop()
+            rows += earlier
+        joined.append((operand, source, target, rows, source_step, target_step))
+        following = (
+            operand,
+            source + rows * source_step,
+            target + rows * target_step,
+            source_step,
+            target_step,
+        )
+    return tuple(joined)
