@@ -14,6 +14,7 @@ import distir
 from distir.graph.nodes import leaves
 from distir.layout import chunk
 from distir.runtime.simulator import simulate
+from distir.runtime.verify import comm_sites, verify_comm_sites
 
 MESHES = [distir.Mesh([2, 0, 1]), distir.Mesh([0, 1, 2, 3, 4]), distir.Mesh([[0, 1, 2], [3, 4, 5]])]
 LINE = distir.Mesh([0, 1, 2, 3])
@@ -289,3 +290,10 @@ def test_strict_refuses_a_halo():
 def test_a_run_must_lie_within_its_tensors(runs):
     with pytest.raises(distir.DistirError, match="run"):
         run("prim.splice", [X], dim=2, size=4, runs=runs)
+
+
+def test_ranks_whose_splices_differ_are_refused_before_they_run():
+    plans = [along(2, "roll", X, (shift,), axis=(2,))[0] for shift in (1, 2)]
+    sites = {rank: list(comm_sites(plans[rank == 3].graph(rank), rank)) for rank in LINE.ids}
+    with pytest.raises(distir.DistirError, match=r"comm\.splice"):
+        verify_comm_sites(sites)
