@@ -144,9 +144,7 @@ def _may_wrap(node: Node, entry: OpDef) -> bool:
         or entry.aliasing
         or entry.echoes
         or entry.gives_shape
-        or entry.local_op
         or entry.random
-        or entry.splices
         or is_constant(node)
         or any(value.layout or value.opaque for value in leaves(node.results))
     )
@@ -254,6 +252,12 @@ class Parter:
                 node if same else replace(node, operands=regroup(node.operands, operands))
             )
             return
+        operands = list(map(self.version, tensors[:count], forms))
+        wrapped = node.on(operands, list(map(self.define, tensors[count:], forms[count:])), node.mesh)
+        self.builder.nodes.append(wrapped)
+        if (entry := lookup(node.name)) and entry.splices:  # it takes any number of other dimensions
+            wrapped.attrs = {**node.attrs, "dim": sum(_counts(forms[0], tensors[0].ndim)[: node.attrs["dim"]])}
+            return
         sides = regroup(node.operands, words[:count]), regroup(node.results, words[count:])
         given, made = (tuple(tuple(leaves([slot])) for slot in side) for side in sides)
         merging = Merging(given, made, parts)
@@ -261,10 +265,7 @@ class Parter:
         attrs = self._attrs.setdefault(
             (id(node.attrs), merging), (node.attrs, {**node.attrs, **merging.attrs})
         )
-        operands = list(map(self.version, tensors[:count], forms))
-        wrapped = node.on(operands, list(map(self.define, tensors[count:], forms[count:])), node.mesh)
         wrapped.name, wrapped.attrs = MERGED + node.name, attrs[1]
-        self.builder.nodes.append(wrapped)
 
     def _wrapping(self, node: Node, tensors: list[Value]) -> tuple[list[Form], list[Word], tuple[Shape, ...]]:
         """The form and the word of each tensor of a node, and the parts of each letter."""

@@ -176,6 +176,26 @@ def test_the_passes_keep_the_meaning_and_print_what_partition_prints(declared, a
         assert distir.to_pir(module) == plan.text(rank)
 
 
+ALONG_COLUMNS = {
+    "roll": lambda b, x: b.op("roll", x, [1], axis=[2]),
+    "scan": lambda b, x: b.op("cumsum", x, 2, flatten=False, exclusive=False, reverse=False),
+    "convolution": lambda b, x: b.op(
+        "conv2d", x, b.input("w", [2, 2, 3, 3]), strides=[1, 1], paddings=[1, 1], dilations=[1, 1], groups=1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ALONG_COLUMNS)
+@pytest.mark.parametrize(("declared", "actual"), SHAPES[1::3])
+def test_halos_are_exchanged_along_other_dimensions(declared, actual, name):
+    b = distir.Builder()
+    x = b.input("x", [*declared, 2, 64, 3])
+    b.output("y", reshape(b, ALONG_COLUMNS[name](b, b.op("reshape", x, [-1, 2, 64, 3])), x, (0, 1), [2, 64, 3]))
+    inputs = {"x": distinct(*actual, 2, 64, 3), "w": distinct(2, 2, 3, 3)}
+    plan = checked(b, {"x": "S[1],S[3]", "y": "S[1],S[3]"}, inputs, cost=distir.CostModel(latency=0))
+    assert not [shape for _, shape in moves(plan) if 64 in shape]
+
+
 def test_rows_that_are_wanted_merged_are_still_split_merged():
     b = distir.Builder()
     b.output(

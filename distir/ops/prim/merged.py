@@ -134,6 +134,12 @@ def _localize(entry: OpDef, whole: Call, local: Call) -> Changes:
     return {**changes, "parts": tuple(map(tuple, _parts_in(merging, local)))}
 
 
+def _local_op(entry: OpDef, call: Call) -> tuple[str, Mapping[str, Any]] | None:
+    merging = merging_of(call)
+    other = entry.local_op(merging.call(call)) if entry.local_op else None
+    return other and (MERGED + other[0], {**other[1], **merging.attrs})
+
+
 def _merged(entry: OpDef) -> OpDef:
     """Facts about sizes and constants are dropped, and all others hold as they do of the op itself."""
 
@@ -147,6 +153,8 @@ def _merged(entry: OpDef) -> OpDef:
         rule=_rule,
         expand=entry.expand and _expansion(entry),
         localize=functools.partial(_localize, entry),
+        local_op=entry.local_op and functools.partial(_local_op, entry),
+        splices=False,
         extra_attrs=tuple(sorted(entry.kernel_attrs | entry.expand_attrs)),
         own_kernel_only=True,
         dtypes=through(entry.dtypes),
