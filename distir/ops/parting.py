@@ -256,7 +256,10 @@ class Parter:
         wrapped = node.on(operands, list(map(self.define, tensors[count:], forms[count:])), node.mesh)
         self.builder.nodes.append(wrapped)
         if (entry := lookup(node.name)) and entry.splices:  # it takes any number of other dimensions
-            wrapped.attrs = {**node.attrs, "dim": sum(_counts(forms[0], tensors[0].ndim)[: node.attrs["dim"]])}
+            wrapped.attrs = {
+                **node.attrs,
+                "dim": sum(_counts(forms[0], tensors[0].ndim)[: node.attrs["dim"]]),
+            }
             return
         sides = regroup(node.operands, words[:count]), regroup(node.results, words[count:])
         given, made = (tuple(tuple(leaves([slot])) for slot in side) for side in sides)

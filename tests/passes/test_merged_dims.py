@@ -190,7 +190,9 @@ ALONG_COLUMNS = {
 def test_halos_are_exchanged_along_other_dimensions(declared, actual, name):
     b = distir.Builder()
     x = b.input("x", [*declared, 2, 64, 3])
-    b.output("y", reshape(b, ALONG_COLUMNS[name](b, b.op("reshape", x, [-1, 2, 64, 3])), x, (0, 1), [2, 64, 3]))
+    b.output(
+        "y", reshape(b, ALONG_COLUMNS[name](b, b.op("reshape", x, [-1, 2, 64, 3])), x, (0, 1), [2, 64, 3])
+    )
     inputs = {"x": distinct(*actual, 2, 64, 3), "w": distinct(2, 2, 3, 3)}
     plan = checked(b, {"x": "S[1],S[3]", "y": "S[1],S[3]"}, inputs, cost=distir.CostModel(latency=0))
     assert not [shape for _, shape in moves(plan) if 64 in shape]
