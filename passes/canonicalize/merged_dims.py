@@ -41,8 +41,9 @@ Extent = int | Size
 def parted_forms(program: Block) -> list[Block]:
     """The forms of a canonical program that are worth planning. The program itself is not changed.
 
-    The first has those dimensions parted for which that loses no split. Where there are others, a second
-    form has all parted.
+    One has those dimensions parted for which that loses no split. Where there are others, a further form has
+    all parted. Tensors that meet must agree in each dynamic part, and not only in the product, so with
+    several such parts the program itself comes first, and wins unless parting gains something.
     """
     finder = _Finder(program)
     regions = finder.regions()
@@ -55,7 +56,8 @@ def parted_forms(program: Block) -> list[Block]:
     meshes.update(filter(None, [program.mesh, *(node.mesh for node in program.walk())]))
     harmless = [each for each in regions if meshes and all(each.loses_nothing(mesh) for mesh in meshes)]
     choices = [harmless] if len(harmless) == len(regions) else [harmless, regions]
-    return list(dict.fromkeys(finder.rewritten(chosen) for chosen in choices))
+    unparted = [program] * any(each.parts.count(DYNAMIC) > 1 for each in regions)
+    return list(dict.fromkeys([*unparted, *map(finder.rewritten, choices)]))
 
 
 @dataclass(eq=False)

@@ -171,7 +171,9 @@ def test_a_live_program_runs_on_paddles_kernels_on_a_2x2_mesh(cost):
     plan = distir.partition(module, cost)
     assert plan.manifest.inputs["x"].layout.mesh.names == ("dp", "mp")
     assert plan.report.collectives
-    assert {"pd_op.matmul", "pd_op.gelu", "pd_op.split_with_num", "pd_op.concat"} <= paddle_ops(plan.graph(3))
+    assert {"pd_op.matmul", "pd_op.gelu", "pd_op.split_with_num"} <= paddle_ops(plan.graph(3))
+    # Where everything is split, the concat is split along its own axis, and so becomes a splice.
+    assert ("pd_op.concat" in paddle_ops(plan.graph(3))) == (cost is None)
     assert_close(distir.run(plan, MLP_INPUTS, kernels="paddle")["y"], want)
     assert paddle.in_dynamic_mode()
 

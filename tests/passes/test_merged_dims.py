@@ -234,9 +234,22 @@ def test_parts_that_differ_at_run_time_are_refused():
     b = distir.Builder()
     x, y = b.input("x", [-1, -1, 4]), b.input("y", [-1, -1, 4])
     b.output("z", reshape(b, b.op("add", *(b.op("reshape", t, [-1, 4]) for t in (x, y))), y, (0, 1), [4]))
-    plan = distir.partition(distir.annotate(b.module(), MESH, {"x": "R,R", "z": "R,R"}))
+    feed = {"x": distinct(2, 6, 4), "y": distinct(3, 4, 4)}
     with pytest.raises(RunError, match="differ in size"):
-        distir.run(plan, {"x": distinct(2, 6, 4), "y": distinct(3, 4, 4)})
+        distir.run(distir.partition(distir.annotate(b.module(), MESH, {"*": BOTH})), feed)
+    # Where parting gains nothing, nothing is asked of the parts.
+    whole = distir.partition(distir.annotate(b.module(), MESH, {"*": "R,R"}))
+    np.testing.assert_allclose(distir.run(whole, feed)["z"], feed["x"].reshape(3, 4, 4) + feed["y"])
+
+
+@pytest.mark.parametrize("tokens", [(3, 0), (0, 5), (3, 5)])
+def test_a_computed_shape_may_hold_a_zero(tokens):
+    b = distir.Builder()
+    b.output("z", reshape(b, b.input("rows", [-1, 8]), b.input("y", [-1, -1, 8]), (0, 1), [8]))
+    plan = distir.partition(distir.annotate(b.module(), MESH, {"rows": "R,S[1]", "z": "R,S[2]"}))
+    want = distinct(*tokens, 8)
+    got = distir.run(plan, {"rows": want.reshape(-1, 8), "y": want})["z"]
+    np.testing.assert_array_equal(got, want, strict=True)
 
 
 def test_merged_heads_that_meet_a_weight_are_left_alone():
