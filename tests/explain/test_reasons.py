@@ -1,9 +1,9 @@
 """Each collective is put down to what really binds the layouts around it."""
 
 import pytest
-from distir.passes.splices import split_splice
 from cluster_files import cluster_dict, write_cluster
 from distir.passes.explain.folding import glob, runs
+from distir.passes.splices import split_splice
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_programs import COSTS, RandomProgram
