@@ -5,6 +5,7 @@ from .driver.partition import partition
 from .explain import Explained
 from .explain.causes import CauseKind
 from .explain.explanation import Collective, Explanation, Move, Reason, Sites
+from .options import parse_sizes
 from .plan import Plan
 from .plan.report import Load
 
@@ -20,5 +21,6 @@ __all__ = [
     "Sites",
     "annotate",
     "parse_shards",
+    "parse_sizes",
     "partition",
 ]

@@ -84,9 +84,8 @@ def is_sharded(args: argparse.Namespace, module: "ModuleOp") -> bool:
 
 def compile_model(args: argparse.Namespace, module: "ModuleOp") -> "Plan":
     """The plan for a module, under the options."""
-    from distir.passes.options import parse_sizes
 
-    from distir.passes import partition
+    from distir.passes import parse_sizes, partition
 
     cost, cluster = costs.cost_model(args), costs.cluster(args)
     return partition(

@@ -47,7 +47,7 @@ def _reshape(x: Array, shape: Array, *, shard: Shape = ()) -> Array:
     if x.size and 0 not in spec and not shard:
         return x.reshape(spec)
     sizes = tuple(map(declared, _target(x.shape, spec, shard)))
-    if shard and not x.size and math.prod(sizes):  # the whole operand is empty, so a 0 is meant as it stands
+    if shard and not x.size and 0 not in sizes:  # the whole operand is empty, so a 0 is meant as it stands
         sizes = tuple(size if n else 0 for n, size in zip(spec, sizes))
     return x.reshape(sizes)
 
