@@ -14,6 +14,7 @@ from distir.ops.rule_helpers import factor_of, is_bounded
 from distir.planning.choices import Chooser
 from distir.planning.factors import Factors, Split
 
+_Cuts = dict[tuple[int, int], tuple[int, ...]]
 _IGNORED_ATTRS = frozenset({"stop_gradient", "persistable", "struct_name", "op_role", "chunk_id", "salt"})
 
 
@@ -74,7 +75,7 @@ class Signature:
             for factor in self.factors.expanded
         )
 
-    def _cuts(self, split: Split) -> dict[tuple[int, int], tuple[int, ...]]:
+    def _cuts(self, split: Split) -> _Cuts:
         """The sizes of the axes that split each expanded or ragged dimension of each operand."""
         return {
             (at, dim): tuple(self.mesh.shape[axis] for axis in split[factor])
@@ -85,40 +86,44 @@ class Signature:
 
     def expansion(self, used: Sequence[bool], split: Split = ()) -> Expansion:
         """The op's expansion under a split, without what only its unused results need."""
+        cuts, key = self._cuts(split), (tuple(used),)
+        cut_key = (*key, tuple(cuts.items()))
+        found = self._expansions.get(key) or self._expansions.get(cut_key)
+        if found is None:
+            found, depends_on_cuts = self._expanded(used, cuts)
+            self._expansions[cut_key if depends_on_cuts else key] = found
+        return found
+
+    def _expanded(self, used: Sequence[bool], cuts: _Cuts) -> tuple[Expansion, bool]:
+        """A new expansion, and whether it holds for these cuts alone."""
         entry = lookup(self.node.name)
         if entry is None or entry.expand is None:
             raise CompileError(
                 f"the rule of {self.node.name} lists expanded factors, but it has no expansion"
             )
-        cuts, key = self._cuts(split), (tuple(used),)
-        if key not in self._expansions and (cut_key := (*key, tuple(cuts.items()))) in self._expansions:
-            return self._expansions[cut_key]
-        if key not in self._expansions:
-            given = {name: value for name, value in self.node.attrs.items() if name in entry.expand_attrs}
-            args = [Value(value.tensor) for value in leaves(self.node.operands)]
-            wanted_slots = enumerate(regroup(self.node.results, list(used)))
-            builder = NodeBuilder(
-                {(args[at], dim): sizes for (at, dim), sizes in cuts.items()},
-                [at for at, slot in wanted_slots if not any(leaves([slot]))],
-            )
-            try:
-                made = entry.expand(builder, *regroup(self.node.operands, args), **given)
-            except (CompileError, TypeError, ValueError) as error:
-                raise call_of(self.node).fault(f"does not fit its operands or attributes: {error}") from error
-            slots: list[Slot] = list(made) if isinstance(made, tuple) else [made]
-            results: list[Value | None] = []
-            for at, slot in enumerate(self.node.results):
-                count = len(leaves([slot]))
-                results += leaves(slots[at : at + 1])[:count] or [None] * count
-            for at, (declared, wanted) in enumerate(zip(leaves(self.node.results), used)):
-                if not wanted:
-                    results[at] = None
-                elif results[at] is None:  # a by-product, which only ops that ignore it may be given
-                    results[at] = builder.full([max(n, 0) for n in declared.shape], 0, declared.dtype)
-            nodes = pruned(builder.nodes, leaves(results), lambda _: True)
-            found = Expansion(args, nodes, results, {})
-            return self._expansions.setdefault(cut_key if builder.depends_on_cuts else key, found)
-        return self._expansions[key]
+        given = {name: value for name, value in self.node.attrs.items() if name in entry.expand_attrs}
+        args = [Value(value.tensor) for value in leaves(self.node.operands)]
+        wanted_slots = enumerate(regroup(self.node.results, list(used)))
+        builder = NodeBuilder(
+            {(args[at], dim): sizes for (at, dim), sizes in cuts.items()},
+            [at for at, slot in wanted_slots if not any(leaves([slot]))],
+        )
+        try:
+            made = entry.expand(builder, *regroup(self.node.operands, args), **given)
+        except (CompileError, TypeError, ValueError) as error:
+            raise call_of(self.node).fault(f"does not fit its operands or attributes: {error}") from error
+        slots: list[Slot] = list(made) if isinstance(made, tuple) else [made]
+        results: list[Value | None] = []
+        for at, slot in enumerate(self.node.results):
+            count = len(leaves([slot]))
+            results += leaves(slots[at : at + 1])[:count] or [None] * count
+        for at, (declared, wanted) in enumerate(zip(leaves(self.node.results), used)):
+            if not wanted:
+                results[at] = None
+            elif results[at] is None:  # a by-product, which only ops that ignore it may be given
+                results[at] = builder.full([max(n, 0) for n in declared.shape], 0, declared.dtype)
+        nodes = pruned(builder.nodes, leaves(results), lambda _: True)
+        return Expansion(args, nodes, results, {}), builder.depends_on_cuts
 
 
 def _aligned(rule: Rule, factors: Factors) -> dict[int, int]:
@@ -131,17 +136,22 @@ def _aligned(rule: Rule, factors: Factors) -> dict[int, int]:
     }
 
 
+def computed(node: Node, rule: Rule | None) -> list[bool]:
+    """Which of an op's result tensors are made: all but its by-products."""
+    made = [
+        rule is None or (at < len(rule.results) and rule.results[at] is not None)
+        for at in range(len(node.results))
+    ]
+    return [is_made for slot, is_made in zip(node.results, made) for _ in leaves([slot])]
+
+
 def touched(node: Node, rule: Rule | None) -> list[bool]:
     """Which of an op's tensors it reads or writes. A view, which does no work, touches none."""
     entry = lookup(node.name)
     unread = entry.shape_operands(call_of(node)) if entry else ()
-    written = [dims is not None for dims in rule.results] if rule else [True] * len(node.results)
-    slots = [
-        *((slot, at not in unread) for at, slot in enumerate(node.operands)),
-        *zip(node.results, written + [False] * len(node.results)),
-    ]
+    read = [at not in unread for at, slot in enumerate(node.operands) for _ in leaves([slot])]
     works = rule is None or rule.flops != 0
-    return [works and is_touched for slot, is_touched in slots for _ in leaves([slot])]
+    return [works and is_touched for is_touched in read + computed(node, rule)]
 
 
 def _bounded_by(call: Call, rule: Rule | None) -> Collection[int] | None:

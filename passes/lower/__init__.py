@@ -35,7 +35,7 @@ class LowerPass(ModulePass):
         lowering, memory = Lowering(boxed, self.rank), stored_size(boxed, MEMORY)
         if self.rank not in ranks_of(meshes_of(boxed)):
             raise CompileError(f"rank {self.rank} is on none of the program's meshes")
-        if memory is not None and (peak := _least_peak(boxed, self.rank)) > memory:
+        if memory is not None and (peak := _least_peak(boxed, lowering)) > memory:
             raise CompileError(
                 f"rank {self.rank} would hold {peak:,} bytes, but the module was planned for {memory:,}: "
                 "run dist-box and dist-fuse with no options of their own"
@@ -43,6 +43,7 @@ class LowerPass(ModulePass):
         rewrite(op, legalize(lowering.program, self.target or default_target(boxed)))
 
 
-def _least_peak(boxed: Block, rank: int) -> int:
-    lowering = Lowering(as_priced(boxed), rank)
+def _least_peak(boxed: Block, lowering: Lowering) -> int:
+    if (priced := as_priced(boxed)) is not boxed:
+        lowering = Lowering(priced, lowering.rank)
     return Work(lowering.program, lowering.by_rank, least=True).peak_bytes

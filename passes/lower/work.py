@@ -11,7 +11,7 @@ from distir.layout import DYNAMIC
 from distir.ops.analysis import call_of, flops_of, replacements, rule_of
 from distir.planning.cost import CostModel
 
-from ..signatures import touched, types_of
+from ..signatures import computed, touched, types_of
 
 
 class _Measure(NamedTuple):
@@ -56,12 +56,8 @@ class Work:
             if node.name in OUTPUT_NAMES or is_constant(node):
                 self._known[key] = _Measure(0, 0, [0] * len(leaves(node.results)))
             else:
-                computed = [dims is not None for dims in rule.results] if rule else [True] * len(node.results)
-                sizes = [
-                    value.tensor.nbytes if made else 0
-                    for slot, made in zip(node.results, computed + [False] * len(node.results))
-                    for value in leaves([slot])
-                ]
+                made = zip(leaves(node.results), computed(node, rule))
+                sizes = [value.tensor.nbytes if is_made else 0 for value, is_made in made]
                 moved = sum(value.tensor.nbytes for value in compress(values, touched(node, rule)))
                 self._known[key] = _Measure(flops_of(call, rule), moved, sizes)
         return self._known[key]

@@ -9,7 +9,7 @@ from distir.graph.nodes import port
 from distir.layout import DYNAMIC, Shape
 from distir.layout.tensor import NOMINAL_EXTENT, nominal
 
-from ..options import SIZE, stored_shapes
+from ..options import size_settings, stored_shapes
 from ..plan import Plan
 from ..usual_sizes import usual_shapes
 
@@ -42,6 +42,5 @@ def _seconds(plan: Plan, assume: Callable[[Shape], Shape]) -> float:
     assumed = {name: assume(shape) for name, shape in shapes.items() if DYNAMIC in shape}
     if not assumed:
         return plan.report.seconds
-    sizes = tuple((usual | assumed).items())
-    sized = replace(program, settings={**program.settings, SIZE: sizes})
+    sized = replace(program, settings={**program.settings, **size_settings(usual | assumed)})
     return Plan(plan.source, sized, plan.cost, plan.fallbacks).report.seconds
