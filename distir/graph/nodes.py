@@ -22,6 +22,12 @@ REINTERPRETING = frozenset({DIST_RESHAPE, "dist_op.moe_sub_mesh_tensors", "dist_
 """Ops that give the ranks' shards a new global meaning, and so depend on their operands' exact layouts."""
 VIEWING = REINTERPRETING | {TO_LOCAL}
 """Every op that sees its operands' shards."""
+MICRO_BATCHES, TASK = "prim.micro_batches", "prim.task"
+"""The loop over micro-batches, and the marker that begins each task of its body."""
+MICRO_BATCH, ACCUMULATE, COLLECT = "prim.micro_batch", "prim.accumulate", "prim.collect"
+"""The ops by which values enter that loop and leave it."""
+WAIT = "comm.wait"
+"""Ends the steps or collectives that were started with the attribute `async`."""
 MERGED = "prim.merged."
 """What stands before an op's name where it takes and gives its merged dimensions parted."""
 INPUT_NAMES = {DATA: "name", PARAMETER: "parameter_name", KEYWORD: "name"}

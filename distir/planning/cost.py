@@ -48,7 +48,8 @@ class CostModel:
     """seconds = work / flops + bytes received / bandwidth + collectives * latency, on the busiest rank.
 
     A `topology` replaces the three flat figures by those of its links and devices. With a
-    `memory_bandwidth`, an op takes at least the time to read its operands and write its results.
+    `memory_bandwidth`, an op takes at least the time to read its operands and write its results. With
+    `overlap`, a rank can work while its traffic is under way.
     """
 
     latency: float = 5e-6
@@ -56,6 +57,7 @@ class CostModel:
     flops: float = 100e12
     topology: Network | None = None
     memory_bandwidth: float | None = None
+    overlap: bool = False
 
     def __post_init__(self) -> None:
         for name in FIGURES:
