@@ -2,10 +2,11 @@
 
 import operator
 import os
+import re
 from collections.abc import Mapping, Set
 from typing import Any
 
-from distir.errors import CompileError, DistirError
+from distir.errors import CompileError, DistirError, FormatError
 
 
 def unexpected(wanted: str, given: object, kind: type[DistirError] = DistirError) -> DistirError:
@@ -63,3 +64,12 @@ def as_path(given: Any, wanted: str = "the path of a file", kind: type[DistirErr
     except (TypeError, UnicodeError):
         pass
     raise unexpected(wanted, given, kind)
+
+
+def parse_bytes(size: str | float) -> int:
+    """`300MB` is 300e6 bytes and `300MiB` is 300 * 2**20."""
+    found = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?b?\s*", str(size), re.IGNORECASE)
+    if not found:
+        raise FormatError(f"{size!r} is not a size such as 300MB or 16GiB")
+    power = " kmgt".index((found[2] or " ").lower())
+    return round(float(found[1]) * float((1024 if found[3] else 1000) ** power))

@@ -1,7 +1,6 @@
 """The options of a compilation, and the settings by which a module hands them from pass to pass."""
 
 import base64
-import re
 from abc import ABC
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,9 +8,12 @@ from typing import Any
 
 from xdsl.passes import ModulePass
 
+from distir.arguments import parse_bytes as parse_bytes
 from distir.errors import FormatError
+from distir.formats.cluster_line import parse_line, spell_line
 from distir.graph.nodes import Block
 from distir.layout import Shape
+from distir.limits import MAX_RANKS
 from distir.planning.cluster import Cluster, Mapper
 from distir.planning.cost import FIGURES, CostModel
 from distir.planning.topology import PartialTopology, Topology
@@ -23,6 +25,7 @@ SIZE = "size"
 """The setting that pairs the names of inputs with their usual shapes."""
 SizesLike = Mapping[str, Sequence[int] | str]
 _CLUSTER, _LATENCIES, _DEVICES = "cluster", "cluster_latencies", "devices"
+_LINE, _OVERLAP = "cluster_line", "overlap"
 
 
 @dataclass(frozen=True)
@@ -43,13 +46,36 @@ def cost_settings(cost: CostModel) -> dict[str, Any]:
     settings = {
         name: getattr(cost, name) for name in FIGURES if getattr(cost, name) != getattr(CostModel, name)
     }
+    if cost.overlap:
+        settings[_OVERLAP] = True
     if isinstance(cost.topology, Topology):
-        from distir.formats import proto
-
-        cluster = cost.topology.cluster
-        settings[_CLUSTER] = base64.b64encode(proto.encode(cluster.mapper)).decode()
-        settings[_LATENCIES], settings[_DEVICES] = cluster.latencies, tuple(cost.topology.devices.items())
+        settings |= _cluster_settings(cost.topology.cluster)
+        devices = cost.topology.devices
+        is_plain = list(devices) == list(devices.values()) == list(range(len(devices)))
+        settings[_DEVICES] = len(devices) if is_plain else tuple(devices.items())
     return settings
+
+
+def _cluster_settings(cluster: Cluster) -> dict[str, Any]:
+    if cluster.uniform and not cluster.mapping:
+        return {_LINE: spell_line(cluster.uniform)}
+    from distir.formats import proto
+
+    stored = base64.b64encode(proto.encode(cluster.mapper)).decode()
+    return {_CLUSTER: stored, _LATENCIES: cluster.latencies}
+
+
+def _stored_cluster(settings: Mapping[str, Any]) -> Cluster:
+    if _LINE in settings:
+        return Cluster.of(parse_line(str(settings[_LINE])))
+    from distir.formats import proto
+    from distir.formats.cluster import cluster_of
+
+    data = base64.b64decode(settings[_CLUSTER], validate=True)
+    within, between = map(float, settings[_LATENCIES])
+    return replace(
+        cluster_of(proto.decode(Mapper, data, "the module's cluster")), latencies=(within, between)
+    )
 
 
 def _stored_cost(settings: Mapping[str, Any], figures: Mapping[str, float]) -> CostModel:
@@ -57,17 +83,13 @@ def _stored_cost(settings: Mapping[str, Any], figures: Mapping[str, float]) -> C
     try:
         chosen = {**settings, **figures}
         numbers: dict[str, Any] = {name: float(chosen[name]) for name in FIGURES if name in chosen}
-        cost = CostModel(**numbers)
-        if _CLUSTER not in settings:
+        cost = CostModel(**numbers, overlap=bool(settings.get(_OVERLAP)))
+        if _CLUSTER not in settings and _LINE not in settings:
             return cost
-        from distir.formats import proto
-
-        mapper = proto.decode(
-            Mapper, base64.b64decode(settings[_CLUSTER], validate=True), "the module's cluster"
-        )
-        within, between = map(float, settings[_LATENCIES])
-        cluster = Cluster(mapper, (within, between))
-        return replace(cost, topology=PartialTopology(cluster, dict(settings[_DEVICES]), cost))
+        cluster, devices = _stored_cluster(settings), settings[_DEVICES]
+        if isinstance(devices, int):  # so many ranks, each on the device of its number
+            devices = enumerate(range(min(devices, MAX_RANKS)))
+        return replace(cost, topology=PartialTopology(cluster, dict(devices), cost))
     except (KeyError, TypeError, ValueError) as error:
         raise FormatError(f"the module's pd_dist attributes are malformed: {error}") from None
 
@@ -107,6 +129,7 @@ class CostedPass(ModulePass, ABC):
     bandwidth: float | int | str | None = None
     flops: float | int | str | None = None
     memory_bandwidth: float | int | str | None = None
+    op_seconds: float | int | str | None = None
 
     def cost(self, program: Block) -> CostModel:
         given = {name: getattr(self, name) for name in FIGURES if getattr(self, name) is not None}
@@ -137,12 +160,3 @@ class SearchPass(CostedPass, ABC):
         memory = stored_size(program, MEMORY) if self.memory is None else parse_bytes(self.memory)
         size = parse_sizes(self.size) or stored_shapes(program)
         return Options(replace(cost, topology=None), cluster, memory, auto, self.strict, self.keep, size)
-
-
-def parse_bytes(size: str | float) -> int:
-    """`300MB` is 300e6 bytes and `300MiB` is 300 * 2**20."""
-    found = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?b?\s*", str(size), re.IGNORECASE)
-    if not found:
-        raise FormatError(f"{size!r} is not a size such as 300MB or 16GiB")
-    power = " kmgt".index((found[2] or " ").lower())
-    return round(float(found[1]) * float((1024 if found[3] else 1000) ** power))

@@ -49,7 +49,7 @@ def given_files(args: argparse.Namespace) -> list[str | Path]:
     """The files of the model and of the cluster, which no output may replace."""
     from distir.formats.loading import source_files
 
-    return [*source_files(args.model), *([args.cluster] if args.cluster else [])]
+    return [*source_files(args.model), *costs.cluster_files(args)]
 
 
 def check_output(args: argparse.Namespace, path: str) -> None:

@@ -52,6 +52,7 @@ def run(args: argparse.Namespace) -> None:
     )
     cost, placed = costs.cost_model(args), {}
     if cluster := costs.cluster(args):
+        cost = cluster.cost(cost)
         topology = _topology(cluster, tensor, source, target, cost)
         cost = replace(cost, topology=topology)
         placed["devices"] = {rank: topology.devices.get(rank) for rank in _ranks(source, target)}

@@ -1,15 +1,17 @@
-"""Cluster files: Paddle's cluster JSON, or a device mesh or mapper in binary or text protobuf."""
+"""Clusters: one line, Paddle's cluster JSON, or a device mesh or mapper in binary or text protobuf."""
 
 import json
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from distir.arguments import as_path
 from distir.errors import FormatError, LayoutError
 from distir.formats.cluster_json import parse_cluster
+from distir.formats.cluster_line import is_line, parse_line, spell_line
 from distir.planning.cluster import Cluster, DeviceMesh, Mapper
 from distir.planning.topology import Topology
 from distir.support import read_bytes
@@ -17,27 +19,45 @@ from distir.support import read_bytes
 _BINARY = re.compile(rb"[\x10\x18]")
 """The tags of a device mesh's shape and ids, which no text holds."""
 _TEXT_MAPPER = re.compile(r"^[^#\n]*\b(device_meshes|process_id_to_device_ids)\s*[:{<]", re.MULTILINE)
+_LINE_PREFIX = "distir:"
+"""The schema cannot say that all links are alike, so a one-line cluster's mesh is named by its line."""
 
 ClusterLike = Cluster | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def load_cluster(path: ClusterLike) -> Cluster:
-    """The cluster in a file, or in a dict of what Paddle's JSON would hold."""
+    """The cluster in a file, in a dict of what Paddle's JSON would hold, or in a line: `h100,machines=4`."""
     if isinstance(path, Cluster):
         return path
+    if isinstance(path, str) and not names_file(path):
+        return Cluster.of(parse_line(path))
     if isinstance(path, Mapping):
         data, path = _as_json(path), "<cluster>"
     else:
-        data = read_bytes(path := as_path(path, "a cluster, as a dict or the path of a file", FormatError))
+        data = read_bytes(
+            path := as_path(path, "a cluster, as a line, a dict or the path of a file", FormatError)
+        )
     try:
         if _BINARY.search(data):
-            return Cluster(_from_proto(data, path))
+            return cluster_of(_from_proto(data, path))
         text = data.decode("utf-8-sig", errors="replace")
         if text.lstrip().startswith(("{", "[")) or Path(path).suffix.lower() == ".json":
             return parse_cluster(text, path)
-        return Cluster(_from_proto(text, path))
+        return cluster_of(_from_proto(text, path))
     except LayoutError as error:
         raise FormatError(f"{path}: {error}") from None
+
+
+def names_file(text: str) -> bool:
+    """Whether a cluster is given by a path. A file that exists hides a line or a preset of its name."""
+    return not is_line(text) or (os.path.exists(text) and not os.path.isdir(text))
+
+
+def cluster_of(mapper: Mapper) -> Cluster:
+    """The cluster that a mapper describes."""
+    name = mapper.meshes[0].name if len(mapper.meshes) == 1 else ""
+    is_uniform = name.startswith(_LINE_PREFIX)
+    return Cluster(mapper, uniform=parse_line(name.removeprefix(_LINE_PREFIX)) if is_uniform else None)
 
 
 def _as_json(cluster: Mapping[str, Any]) -> bytes:
@@ -67,6 +87,8 @@ def mapper_bytes(topology: Topology) -> bytes:
     from distir.formats import proto
 
     given = topology.cluster.mapper
+    if uniform := topology.cluster.uniform:
+        given = replace(given, meshes=(replace(given.meshes[0], name=_LINE_PREFIX + spell_line(uniform)),))
     homes = {device: mesh.name for mesh in reversed(given.meshes) for device in mesh.grid.ids}
     chosen = {rank: (homes[device], (device,)) for rank, device in topology.devices.items()}
     return proto.encode(

@@ -3,11 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 from distir.errors import LayoutError
 from distir.layout import Mesh
+from distir.planning.cost import Channel, CostModel
+from distir.planning.machines import Machines
 
 UNLISTED_BANDWIDTH = 24e9
 """What Paddle assumes between two devices that no link joins."""
@@ -116,14 +118,51 @@ class Cluster:
     """Device meshes and, if it says where processes run, a mapper's `processes`.
 
     `latencies` are the seconds, within a machine and between machines, where no link states them.
+    `uniform` has the figures of a cluster that was given in one line. Such a cluster lists no links.
     """
 
     mapper: Mapper
     latencies: tuple[float, float] = (0.0, 0.0)
+    uniform: Machines | None = None
 
     def __post_init__(self) -> None:
         if not self.workers:
             raise LayoutError("the cluster has no device that can run a rank")
+
+    @staticmethod
+    @lru_cache(maxsize=4)
+    def of(figures: Machines) -> "Cluster":
+        """Like machines, whose devices are numbered machine by machine."""
+        capability = DeviceCapability(figures.flops or 0.0, memory_size_in_bytes=figures.memory or 0.0)
+        places = (divmod(n, figures.devices) for n in range(figures.size))
+        devices = tuple(Device(n, at, machine, "", capability) for n, (machine, at) in enumerate(places))
+        grid = Mesh.from_shape([figures.machines, figures.devices], names=["machine", "device"])
+        return Cluster(Mapper((DeviceMesh("cluster", grid, devices),), {}), uniform=figures)
+
+    def cost(self, flat: CostModel) -> CostModel:
+        """`flat` with the cluster's memory bandwidth, time for an op and overlap, unless it has its own."""
+        if self.uniform is None:
+            return flat
+        return replace(
+            flat,
+            memory_bandwidth=flat.memory_bandwidth or self.uniform.memory_bandwidth,
+            op_seconds=flat.op_seconds or self.uniform.op_seconds or 0.0,
+            overlap=flat.overlap or self.uniform.overlap,
+        )
+
+    def unlisted(self, flat: CostModel) -> tuple[Channel, Channel]:
+        """What joins two devices that no link does: within a machine, and between two."""
+        if (given := self.uniform) is None:
+            within, between = (Channel(time or flat.latency, UNLISTED_BANDWIDTH) for time in self.latencies)
+        else:
+            within, between = (
+                Channel(flat.latency if latency is None else latency, bandwidth or flat.bandwidth)
+                for latency, bandwidth in (
+                    (given.intra_latency, given.intra),
+                    (given.inter_latency, given.inter),
+                )
+            )
+        return within, between
 
     @cached_property
     def devices(self) -> dict[int, Device]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from distir.errors import CompileError
 from distir.layout import Mesh
 
-FIGURES = ("latency", "bandwidth", "flops", "memory_bandwidth")
+FIGURES = ("latency", "bandwidth", "flops", "memory_bandwidth", "op_seconds")
 """The numbers of a `CostModel`."""
 
 
@@ -49,7 +49,7 @@ class CostModel:
 
     A `topology` replaces the three flat figures by those of its links and devices. With a
     `memory_bandwidth`, an op takes at least the time to read its operands and write its results. With
-    `overlap`, a rank can work while its traffic is under way.
+    `overlap`, a rank can work while its traffic is under way. Every op takes `op_seconds` besides.
     """
 
     latency: float = 5e-6
@@ -58,10 +58,11 @@ class CostModel:
     topology: Network | None = None
     memory_bandwidth: float | None = None
     overlap: bool = False
+    op_seconds: float = 0.0
 
     def __post_init__(self) -> None:
         for name in FIGURES:
-            figure, may_be_zero = getattr(self, name), name == "latency"
+            figure, may_be_zero = getattr(self, name), name in ("latency", "op_seconds")
             if figure is None and name == "memory_bandwidth":
                 continue
             is_number = isinstance(figure, Real) and math.isfinite(figure)
@@ -87,4 +88,5 @@ class CostModel:
 
     def work_seconds(self, rate: float, flops: float, touched: float) -> float:
         """The time of an op on a device that does `rate` flops, if it reads and writes `touched` bytes."""
-        return max(flops / rate, touched / self.memory_bandwidth if self.memory_bandwidth else 0.0)
+        busy = max(flops / rate, touched / self.memory_bandwidth if self.memory_bandwidth else 0.0)
+        return busy + self.op_seconds if flops or touched else 0.0

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distir.planning.cluster import NANOSECOND, UNLISTED_BANDWIDTH, Cluster
+from distir.planning.cost import Channel, CostModel
 
 Ints = NDArray[np.int64]
 
@@ -14,11 +15,11 @@ Ints = NDArray[np.int64]
 class LinkTable:
     """Only listed links are stored, so work grows with them and not with the square of the devices."""
 
-    def __init__(self, cluster: Cluster, default_latency: float) -> None:
+    def __init__(self, cluster: Cluster, unlisted: tuple[Channel, Channel]) -> None:
         self._ids = np.array(list(cluster.devices), np.int64)
         machine_ids = [device.machine_id for device in cluster.devices.values()]
         self.machines: Ints = np.unique(machine_ids, return_inverse=True)[1]
-        self._unlisted_latencies = [latency or default_latency for latency in cluster.latencies]
+        self._unlisted = unlisted
 
         ends = self.nodes([end for pair in cluster.links for end in pair]).reshape(-1, 2)
         figures = np.array([(link.latency, link.bandwidth) for link in cluster.links.values()], float)
@@ -26,15 +27,15 @@ class LinkTable:
         self._sources, self._targets = ends[order].T
         latencies, bandwidths = figures.reshape(-1, 2)[order].T
         self._crosses = self.machines[self._sources] != self.machines[self._targets]
-        unstated = np.take(self._unlisted_latencies, self._crosses.astype(int))
+        unstated = np.take([channel.latency for channel in unlisted], self._crosses.astype(int))
         self._latencies = np.where(latencies > 0, latencies * NANOSECOND, unstated)
         self._bandwidths = np.where(bandwidths > 0, bandwidths, UNLISTED_BANDWIDTH)
         self._first_link = np.searchsorted(self._sources, np.arange(len(self._ids) + 1))
 
     @staticmethod
     @lru_cache(maxsize=4)
-    def of(cluster: Cluster, default_latency: float) -> "LinkTable":
-        return LinkTable(cluster, default_latency)
+    def of(cluster: Cluster, flat: CostModel) -> "LinkTable":
+        return LinkTable(cluster, cluster.unlisted(flat))
 
     def nodes(self, device_ids: Sequence[int]) -> Ints:
         return np.searchsorted(self._ids, device_ids)
@@ -58,14 +59,12 @@ class LinkTable:
         local = _matches(by_machine(sending), by_machine(receiving))
         pairs = (local - _matches(sending, receiving), _matches(rows, receiving // size) - local)
         listed = np.bincount(self._crosses[links], minlength=2)
-        unlisted = [
-            latency for latency, n, known in zip(self._unlisted_latencies, pairs, listed) if n > known
-        ]
+        unlisted = [channel for channel, n, known in zip(self._unlisted, pairs, listed) if n > known]
         if not unlisted and not links.size:
             return None
         return (
-            float(self._latencies[links].max(initial=max(unlisted, default=0.0))),
-            float(self._bandwidths[links].min(initial=UNLISTED_BANDWIDTH if unlisted else np.inf)),
+            float(self._latencies[links].max(initial=max((x.latency for x in unlisted), default=0.0))),
+            float(self._bandwidths[links].min(initial=min((x.bandwidth for x in unlisted), default=np.inf))),
         )
 
     def bandwidths(self, nodes: Ints) -> NDArray[np.float64]:
@@ -74,7 +73,8 @@ class LinkTable:
         position[nodes] = np.arange(len(nodes))
         sources, targets = position[self._sources], position[self._targets]
         inside = (sources >= 0) & (targets >= 0)
-        matrix = np.full((len(nodes), len(nodes)), UNLISTED_BANDWIDTH)
+        within, between = (channel.bandwidth for channel in self._unlisted)
+        matrix = np.where(self.machines[nodes, None] == self.machines[nodes], float(within), between)
         matrix[sources[inside], targets[inside]] = self._bandwidths[inside]
         return matrix
 

@@ -46,6 +46,16 @@ def volumes_of(journeys: Iterable[Sequence[tuple[Step, Tensor]]]) -> dict[Route,
     return volumes
 
 
+def traffic_seconds(topology: Topology, volumes: Mapping[Route, Volume]) -> float:
+    """The time of all the traffic, one route after another."""
+    return float(
+        sum(
+            route.channel(topology).seconds(volume.collectives, volume.received_bytes)
+            for route, volume in volumes.items()
+        )
+    )
+
+
 def map_ranks(
     cluster: Cluster, ranks: Sequence[int], volumes: Mapping[Route, Volume], flops: float, cost: CostModel
 ) -> Topology:
@@ -58,10 +68,7 @@ def map_ranks(
     everyone = Mesh(ranks)
 
     def seconds(topology: Topology) -> float:
-        total = flops / topology.flops(everyone)
-        for route, volume in volumes.items():
-            total += route.channel(topology).seconds(volume.collectives, volume.received_bytes)
-        return total
+        return flops / topology.flops(everyone) + traffic_seconds(topology, volumes)
 
     proposals = dict.fromkeys(_proposals(cluster, ranks, _flows(ranks, volumes), cost))
     return min((Topology(cluster, dict(zip(ranks, ids)), cost) for ids in proposals), key=seconds)
@@ -89,7 +96,7 @@ def _proposals(
     cluster: Cluster, ranks: Sequence[int], flows: list[_Flow], cost: CostModel
 ) -> Iterator[tuple[int, ...]]:
     """Device ids in the order of the ranks. The first proposal wins a tie."""
-    links = LinkTable.of(cluster, cost.latency)
+    links = LinkTable.of(cluster, cost)
     for machines in _machine_orders(cluster):
         for lead in range(max(1, min(len(flows), LEADING_FLOWS))):
             levels = _nest(len(ranks), flows[lead : lead + 1] + flows[:lead] + flows[lead + 1 :])
@@ -98,7 +105,7 @@ def _proposals(
             used = set(ids)
             spare = [device for machine in machines if used.intersection(machine) for device in machine]
             ids += [device for device in spare if device not in used]
-            if len(ids) <= SWAP_LIMIT:
+            if cluster.uniform is None and len(ids) <= SWAP_LIMIT:
                 order = _swapped(flows, 1 / links.bandwidths(links.nodes(ids)))
                 yield tuple(ids[at] for at in order[: len(ranks)])
 

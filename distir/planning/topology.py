@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,8 +31,8 @@ class Topology:
         self._tenants = Counter(self.devices.values())
         if missing := self._tenants.keys() - cluster.devices.keys():
             raise CompileError(f"the cluster has no device {min(missing)}")
-        self._links = LinkTable.of(cluster, self._defaults.latency)
-        self._key = (type(self), cluster, tuple(self.devices.items()), self._defaults)
+        self._links = LinkTable.of(cluster, self._defaults)
+        self._key = (type(self), cluster, np.array(list(self.devices.items())).tobytes(), self._defaults)
         self._hash = hash(self._key)
         self._answers: dict[Hashable, Any] = {}
 
@@ -61,7 +61,10 @@ class Topology:
 
     def memory(self, mesh: Mesh) -> float | None:
         """The bytes that the smallest rank can hold, where the cluster says."""
-        return min(filter(None, self._shares(mesh, "memory_size_in_bytes", 0.0)), default=None)
+        return self._cached(
+            ("memory", mesh),
+            lambda: min(filter(None, self._shares(mesh, "memory_size_in_bytes", 0.0)), default=None),
+        )
 
     def refine(self, mesh: Mesh) -> tuple[Mesh, tuple[tuple[int, ...], ...]] | None:
         """The mesh with each axis that spans machines in regular blocks split into one axis across machines
@@ -113,6 +116,33 @@ class Topology:
 
     def __hash__(self) -> int:
         return self._hash
+
+
+class Summary(NamedTuple):
+    """A cluster in a few figures: those of its least machine, device and links."""
+
+    machines: int
+    devices: int
+    """In each machine."""
+    flops: float
+    memory: float | None
+    intra: Channel
+    inter: Channel
+    """The same as `intra` if there is one machine."""
+
+
+@lru_cache(maxsize=4)
+def summarize(cluster: Cluster, flat: CostModel) -> Summary:
+    """The figures of any cluster. `flat` supplies those that it omits."""
+    machines: dict[int, list[int]] = {}
+    for device in cluster.workers:
+        machines.setdefault(device.machine_id, []).append(device.global_id)
+    each = min(map(len, machines.values()))
+    grid = Mesh([ids[:each] for ids in machines.values()])
+    topology = Topology(cluster, dict(zip(grid.ids, grid.ids)), flat)
+    intra = topology.link(grid, [1] if each > 1 else [0])
+    inter = topology.link(grid, [0]) if len(machines) > 1 else intra
+    return Summary(len(machines), each, topology.flops(grid), topology.memory(grid), intra, inter)
 
 
 def _by_machine(rows: NDArray[np.int64]) -> tuple[int, ...]:
