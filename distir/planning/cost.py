@@ -34,7 +34,7 @@ class Network(Protocol):
 
     def link(self, mesh: Mesh, axes: tuple[int, ...], /) -> Channel: ...
 
-    def between(self, source: Mesh, target: Mesh, /) -> Channel: ...
+    def between(self, source: Mesh, target: Mesh, paired: bool = False, /) -> Channel: ...
 
     def flops(self, mesh: Mesh, /) -> float: ...
 
@@ -76,11 +76,11 @@ class CostModel:
             return Channel(self.latency, self.bandwidth)
         return self.topology.link(mesh, tuple(axes))
 
-    def between(self, source: Mesh, target: Mesh) -> Channel:
-        """The slowest link from one mesh to another."""
+    def between(self, source: Mesh, target: Mesh, paired: bool = False) -> Channel:
+        """The slowest link from one mesh to another; if `paired`, from a rank to the one in its position."""
         if self.topology is None:
             return Channel(self.latency, self.bandwidth)
-        return self.topology.between(source, target)
+        return self.topology.between(source, target, paired)
 
     def rate(self, mesh: Mesh) -> float:
         """The flops of the slowest device."""

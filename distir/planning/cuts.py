@@ -83,6 +83,20 @@ def before(cuts: Bits, stops: Bits) -> Bits:
     return cuts & ~stops & (stops - np.uint64(1))
 
 
+def up_to(cuts: Bits, axes: Bits) -> Bits:
+    """Each list up to the first of its axes that is in the set `axes`."""
+    return before(cuts, axes * _EVERY_BYTE)
+
+
+def among(cuts: Bits, axes: Bits) -> Bits:
+    """Each list without the axes that are not in the set `axes`."""
+    byte = axes & np.uint64(0xFF)
+    kept = cuts & byte
+    for depth in range(1, int(np.bitwise_count(cuts).max())):
+        kept = join(kept, cuts >> np.uint64(8 * depth) & byte)
+    return kept
+
+
 def join(outer: Bits, inner: Bits) -> Bits:
     """Each list of `outer` followed by that of `inner`."""
     return outer | inner << (np.bitwise_count(outer) << 3).astype(np.uint64)

@@ -32,6 +32,17 @@ def links(cost: CostModel, mesh: Mesh) -> tuple[Floats, Floats]:
     return latency, bandwidth
 
 
+@lru_cache(maxsize=256)
+def fast_axes(cost: CostModel, mesh: Mesh) -> Bits:
+    """For each set of axes, those whose links are faster than the set's slowest."""
+    bandwidth = links(cost, mesh)[1]
+    table = []
+    for mask in range(1 << mesh.ndim):
+        speeds = {axis: bandwidth[1 << axis] for axis in bits.axes_of(mask)}
+        table.append(bits.mask_of(axis for axis in speeds if speeds[axis] > min(speeds.values())))
+    return np.array(table, np.uint64)
+
+
 class Price(NamedTuple):
     """Seconds, in the part that is the same for any size and the part that grows with it."""
 
@@ -58,8 +69,17 @@ def price_moves(tensor: Tensor, source: Ends, target: Ends, cost: CostModel) -> 
     if cost.topology is not None and source.mesh == target.mesh:
         axes = bits.travel(source.cuts, target.cuts)
         return collective_price(cost, source.mesh, np.where(travels, axes, 0), received), travels
-    latency, bandwidth = cost.between(source.mesh, target.mesh)
+    latency, bandwidth = channel = np.array(cost.between(source.mesh, target.mesh)).reshape(2, 1, 1)
+    if cost.topology is not None and DYNAMIC not in tensor.shape and are_twins(source.mesh, target.mesh):
+        paired = (source.cuts == target.cuts).all(axis=0) & (source.kept == target.kept)
+        pairs = np.array(cost.between(source.mesh, target.mesh, paired=True)).reshape(2, 1, 1)
+        latency, bandwidth = np.where(paired, pairs, channel)
     return Price(np.where(travels, latency, 0.0), received / bandwidth * travels), travels
+
+
+def are_twins(source: Mesh, target: Mesh) -> bool:
+    """Whether two meshes have one shape and no rank in common, as the stages of a pipeline do."""
+    return source.shape == target.shape and bool(positions_in(source, target).max() < 0)
 
 
 @lru_cache(maxsize=256)

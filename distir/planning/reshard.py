@@ -40,7 +40,8 @@ class ReshardPlan(NamedTuple):
 def plan_reshard(
     tensor: Tensor | Sequence[int], source: LayoutLike, target: LayoutLike, cost: CostLike = None
 ) -> ReshardPlan:
-    """The cheapest plan found. With nothing pending, each rank receives just what it lacks, in one step.
+    """The cheapest plan found. With nothing pending, each rank receives just what it lacks, in one step,
+    unless a cluster makes two levels quicker.
 
     A layout that names no mesh is on that of the other.
     """
@@ -60,7 +61,9 @@ def reshard_seconds(
         return np.zeros((len(sources), len(targets)))
     seconds = cheapest(tensor, sources, targets, cost)
     if cost.topology is not None and sources[0].mesh == targets[0].mesh:
-        olds = {at: _refined(tensor.shape, old, cost) for at, old in enumerate(sources) if old.pending}
+        olds = {
+            at: _refined(tensor.shape, old, cost) for at, old in enumerate(sources) if not old.is_replicated
+        }
         news = {at: _refined(tensor.shape, new, cost) for at, new in enumerate(targets)}
         rows, columns = ({at: fine for at, fine in found.items() if fine} for found in (olds, news))
         if rows and columns:
@@ -88,7 +91,7 @@ def _plan(
     stops, seconds = _best(tensor, source.essential, target.essential, cost)
     if seconds and spreads(tensor, source, target):
         return ReshardPlan((Step("partial", source, target),), 0.0)
-    if cost.topology is not None and source.pending and source.mesh == target.mesh:
+    if cost.topology is not None and not source.is_replicated and source.mesh == target.mesh:
         old, new = _refined(shape, source, cost), _refined(shape, target, cost)
         if old and new and (staged := _best(tensor, old.essential, new.essential, cost))[1] * _TIE < seconds:
             stops, seconds = [("relabel", old), *staged[0], ("relabel", target)], staged[1]
@@ -116,9 +119,9 @@ _Stop = tuple[str, Layout]
 def _best(tensor: Tensor, source: Layout, target: Layout, cost: CostModel) -> tuple[list[_Stop], float]:
     routes, seconds = priced_routes(tensor, [source], [target], cost)
     least = float(seconds.min())
-    row = int(np.argmax(seconds <= least * _TIE))
+    path, row = divmod(int(np.argmax(seconds <= least * _TIE)), seconds.shape[1])
     stops, layout = [], source
-    for kind, after in _stops(tensor, source, target, routes, row):
+    for kind, after in _stops(tensor, source, target, routes, path, row):
         if after != layout:
             stops.append((kind, after))
             layout = after
@@ -129,20 +132,24 @@ def _dims(cuts: Bits) -> tuple[tuple[int, ...], ...]:
     return tuple(map(bits.decode, cuts.ravel().tolist()))
 
 
-def _stops(tensor: Tensor, layout: Layout, target: Layout, routes: Routes, row: int) -> Iterator[_Stop]:
+def _stops(
+    tensor: Tensor, layout: Layout, target: Layout, routes: Routes, path: int, row: int
+) -> Iterator[_Stop]:
     for scatters, axes, cuts in routes.stages:
         pending = tuple((axis, kind) for axis, kind in layout.pending if not axes.item(row) >> axis & 1)
         reduced = Layout(layout.mesh, _dims(cuts[:, row]), pending)
         yield "slice", _sliced_towards(layout, reduced)
         yield "reduce_scatter" if scatters.item(row) else "all_reduce", reduced
         layout = reduced
-    _, cuts, kept = routes.landing
-    dims = _dims(np.broadcast_to(cuts, (len(cuts), *kept.shape))[:, row])
-    landing = Layout(target.mesh, dims, _carried(layout, bits.axes_of(kept.item(row))))
-    if routes.travels.item(row):
-        yield from _move(tensor.shape, layout, landing)
-    else:
-        yield "relabel" if same_boxes(tensor.shape, layout, landing) else "slice", landing
+    kept = routes.landing.kept
+    pending = _carried(layout, bits.axes_of(kept.item(row)))
+    for cuts, travels in routes.paths[path]:
+        landing = Layout(target.mesh, _dims(np.broadcast_to(cuts, (len(cuts), *kept.shape))[:, row]), pending)
+        if travels.item(row):
+            yield from _move(tensor.shape, layout, landing)
+        elif landing != layout:
+            yield "relabel" if same_boxes(tensor.shape, layout, landing) else "slice", landing
+        layout = landing
     yield "partial", target
 
 

@@ -1,12 +1,14 @@
 """The few ways to reshard that can be cheapest, built and priced for many pairs of layouts at once.
 
 A route reduces what cannot stay pending, makes one move, and then makes new pending axes for free.
-Reducing comes first because it never grows the data. Arrays end in [routes, targets].
+Reducing comes first because it never grows the data. On a cluster, the move may also be relayed in two
+levels. Arrays end in [routes, targets].
 """
 
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +18,16 @@ from distir.layout.tensor import ITEM_SIZES, nominal
 from distir.planning import cuts as bits
 from distir.planning.cost import CostModel, ring_bytes
 from distir.planning.cuts import Bits, Flags, Floats
-from distir.planning.moves import Ends, collective_price, largest_extents, links, positions_in, price_moves
+from distir.planning.moves import (
+    Ends,
+    collective_price,
+    fast_axes,
+    largest_extents,
+    positions_in,
+    price_moves,
+)
 from distir.planning.pending import Pending, commute, refusal, terms
+from distir.planning.relay import waypoints
 
 _DETOUR_PENALTY = 1.25
 """How much a cut may waste on uneven chunks before it is better put where it leads away from the target."""
@@ -42,6 +52,13 @@ class Stage(NamedTuple):
     scatters: Flags
     axes: Bits
     cuts: Bits
+
+
+class Leg(NamedTuple):
+    """A move or a part of one: where it ends, and whether it needs communication."""
+
+    cuts: Bits
+    travels: Flags
 
 
 @lru_cache(maxsize=1 << 14)
@@ -72,17 +89,6 @@ def _cuts(layouts: Sequence[Layout]) -> Bits:
     return np.array([bits.cuts_of(layout) for layout in layouts], np.uint64).T.copy()
 
 
-@lru_cache(maxsize=256)
-def _fast_axes(cost: CostModel, mesh: Mesh) -> Bits:
-    """For each set of axes, those whose links are faster than the set's slowest."""
-    bandwidth = links(cost, mesh)[1]
-    table = []
-    for mask in range(1 << mesh.ndim):
-        speeds = {axis: bandwidth[1 << axis] for axis in bits.axes_of(mask)}
-        table.append(bits.mask_of(axis for axis in speeds if speeds[axis] > min(speeds.values())))
-    return np.array(table, np.uint64)
-
-
 def _guide(mesh: Mesh, other: Mesh, axes: Bits) -> Bits:
     """Axes of the other end's mesh, or none where they mean something else on this one."""
     return axes if mesh.shape == other.shape else np.zeros_like(axes)
@@ -106,7 +112,8 @@ def _place(shape: Shape, mesh: Mesh, cuts: Bits, inner: Bits, other: Mesh, other
 class Routes:
     """Every route from some layouts on one mesh to some layouts on another, or on the same.
 
-    The routes of source i start at row `firsts[i]`. `landing` is where each move ends.
+    The routes of source i start at row `firsts[i]`. Each move ends at `landing`, by one of `paths`: directly
+    or, if there are two, in two levels. The prices have a first dimension for those.
     """
 
     def __init__(
@@ -128,7 +135,7 @@ class Routes:
         self.stages: list[Stage] = []
         spent = []
         for axes in reduced:
-            fast = _fast_axes(cost, mesh)[axes] * staged if staged.any() else None
+            fast = fast_axes(cost, mesh)[axes] * staged if staged.any() else None
             parts = [(scatters, axes)] if fast is None else [(staged, fast), (scatters, axes & ~fast)]
             for scatter, part in parts:
                 cuts = self._cuts_after(cuts, part, part * scatter, pending, slices_all)
@@ -136,9 +143,19 @@ class Routes:
                 self.stages.append(Stage(scatter, part, cuts))
                 spent.append(collective_price(cost, mesh, part, self._received(self.stages[-1])))
         self.landing = Ends(self._target_mesh, self._landing(cuts), target_kept)
-        moving, self.travels = price_moves(tensor, Ends(mesh, cuts, source_kept), self.landing, cost)
-        self.latency: Floats = sum((price.latency for price in spent), moving.latency)
-        self.transfer: Floats = sum((price.transfer for price in spent), moving.transfer)
+        start = Ends(mesh, cuts, source_kept)
+        paths = [[start, self.landing]]
+        may_relay = cost.topology is not None and mesh == self._target_mesh and tensor.shape
+        if may_relay and (stops := waypoints(tensor.shape, mesh, cuts, self.landing.cuts, cost)):
+            paths.append([start, *(start._replace(cuts=stop) for stop in stops), self.landing])
+        self.paths: list[list[Leg]] = []
+        self.latency, self.transfer = totals = np.zeros((2, len(paths), *target_kept.shape))
+        for at, path in enumerate(paths):
+            prices, travels = zip(*(price_moves(tensor, *ends, cost) for ends in pairwise(path)))
+            self.paths.append([Leg(end.cuts, flags) for end, flags in zip(path[1:], travels)])
+            for price in (*prices, *spent):
+                totals[0, at] += price.latency
+                totals[1, at] += price.transfer
 
     def _terms(self, sources: Sequence[Layout], targets: Sequence[Layout]) -> Bits:
         """The fields of each pair's `Terms`, the sets to reduce filled up with empty ones."""
@@ -222,7 +239,7 @@ def cheapest(tensor: Tensor, sources: Sequence[Layout], targets: Sequence[Layout
         for first in range(0, len(order), step):
             batch = order[first : first + step]
             routes, each = priced_routes(tensor, [sources[at] for at in batch], targets, cost)
-            seconds[batch] = np.minimum.reduceat(each, routes.firsts)
+            seconds[batch] = np.minimum.reduceat(each.min(axis=0), routes.firsts)
     if sources[0].mesh != targets[0].mesh:
         old_samples, new_samples = dict(zip(rows, sources)), dict(zip(columns, targets))
         free = [[spreads(tensor, a, b) for b in new_samples.values()] for a in old_samples.values()]

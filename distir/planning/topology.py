@@ -45,11 +45,13 @@ class Topology:
 
         return self._cached(("link", mesh, frozenset(axes)), slowest)
 
-    def between(self, source: Mesh, target: Mesh) -> Channel:
-        """The worst latency and bandwidth from any rank of one mesh to any rank of another."""
+    def between(self, source: Mesh, target: Mesh, paired: bool = False) -> Channel:
+        """The worst latency and bandwidth from a rank of one mesh to any rank of another or, if `paired`,
+        to the one in its position."""
+        rows = (-1, 1) if paired else (1, -1)
         return self._cached(
-            ("between", source, target),
-            lambda: self._slowest(*(self._nodes(mesh.grid.reshape(1, -1)) for mesh in (source, target))),
+            ("between", source, target, paired),
+            lambda: self._slowest(*(self._nodes(mesh.grid.reshape(rows)) for mesh in (source, target))),
         )
 
     def flops(self, mesh: Mesh) -> float:
@@ -180,8 +182,9 @@ class PartialTopology(Topology):
     def link(self, mesh: Mesh, axes: Sequence[int]) -> Channel:
         return super().link(mesh, axes) if self._has(mesh) else self._worst
 
-    def between(self, source: Mesh, target: Mesh) -> Channel:
-        return super().between(source, target) if self._has(source) and self._has(target) else self._worst
+    def between(self, source: Mesh, target: Mesh, paired: bool = False) -> Channel:
+        is_mapped = self._has(source) and self._has(target)
+        return super().between(source, target, paired) if is_mapped else self._worst
 
     def flops(self, mesh: Mesh) -> float:
         return super().flops(mesh) if self._has(mesh) else super().flops(self._mapped) / _UNMAPPED_SLOWDOWN

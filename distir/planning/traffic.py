@@ -10,7 +10,7 @@ from distir.layout import Layout, Mesh, Tensor
 from distir.layout.tensor import ITEM_SIZES, nominal
 from distir.planning.cost import Channel, CostModel, Network, ring_bytes
 from distir.planning.exchange import Exchange, Ints, travel_axes
-from distir.planning.moves import positions_in
+from distir.planning.moves import are_twins, positions_in
 from distir.planning.step import GROUP_KINDS, LOCAL_KINDS, Step
 
 
@@ -69,17 +69,24 @@ def total_traffic(steps: Sequence[Step], tensor: Tensor) -> Traffic:
 
 
 class Route(NamedTuple):
-    """Where a step's data travels: in the groups of `mesh` along `axes`, or from `mesh` to `target`."""
+    """Where a step's data travels: in the groups of `mesh` along `axes`, or from `mesh` to `target`.
+
+    If `paired`, each rank sends only to the one in its position.
+    """
 
     mesh: Mesh
     axes: tuple[int, ...] = ()
     target: Mesh | None = None
+    paired: bool = False
 
     @classmethod
     def of(cls, step: Step) -> "Route":
         kind, source, target = step
         if source.mesh != target.mesh:
-            return cls(source.mesh, target=target.mesh)
+            old, new = source.essential, target.essential
+            is_alike = old.dims == new.dims and old.idle_axes == new.idle_axes
+            paired = kind == "send" and is_alike and are_twins(source.mesh, target.mesh)
+            return cls(source.mesh, target=target.mesh, paired=paired)
         return cls(
             source.mesh,
             tuple(sorted(step.group_axes)) if kind in GROUP_KINDS else travel_axes(source, target),
@@ -87,13 +94,15 @@ class Route(NamedTuple):
 
     def groups(self) -> Ints:
         """The ranks that meet, a row for each group."""
-        if self.target is not None:
-            return np.union1d(self.mesh.grid, self.target.grid)[None]
-        return self.mesh.groups(self.axes)
+        if self.target is None:
+            return self.mesh.groups(self.axes)
+        if self.paired:
+            return np.stack([self.mesh.ids, self.target.ids], axis=1)
+        return np.union1d(self.mesh.grid, self.target.grid)[None]
 
     def channel(self, network: CostModel | Network) -> Channel:
         if self.target is not None:
-            return network.between(self.mesh, self.target)
+            return network.between(self.mesh, self.target, self.paired)
         return network.link(self.mesh, self.axes)
 
 
