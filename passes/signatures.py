@@ -52,8 +52,15 @@ class Signature:
         self.is_random = entry is not None and entry.is_random(node.attrs)
         self.splices = entry is not None and entry.splices
         self.factors = factors_of(call, self.rule, self.unbounded)
-        self._aligned = _aligned(self.rule, self.factors) if self.rule and self.rule.ragged else {}
-        if always := {factor for factor, count in self._aligned.items() if count % mesh.size == 0}:
+        self.aligned: dict[int, int] = {}
+        """For each ragged factor, what its parts must divide for no row to cross."""
+        self.ordered: set[int] = set()
+        """The factors of which the kernel needs consecutive rows."""
+        if self.rule and (self.rule.ragged or self.rule.ordered):
+            named = _numbered(self.rule, self.factors)
+            self.aligned = {named[name]: count for name, count in self.rule.ragged.items() if name in named}
+            self.ordered = {named[name] for name in self.rule.ordered if name in named}
+        if always := {factor for factor, count in self.aligned.items() if count % mesh.size == 0}:
             self.factors = self.factors._replace(expanded=self.factors.expanded - always)
         tensors = [value.tensor for value in leaves([*node.operands, *node.results])]
         self.chooser = Chooser(
@@ -71,7 +78,7 @@ class Signature:
     def is_expanded(self, split: Split) -> bool:
         """Whether the op is replaced by its expansion under a split."""
         return any(
-            split[factor] and self._aligned.get(factor, 1) % self.mesh.parts(split[factor])
+            split[factor] and self.aligned.get(factor, 1) % self.mesh.parts(split[factor])
             for factor in self.factors.expanded
         )
 
@@ -81,7 +88,7 @@ class Signature:
             (at, dim): tuple(self.mesh.shape[axis] for axis in split[factor])
             for at, dims in enumerate(self.factors.operands if split else ())
             for dim, factor in enumerate(dims)
-            if (factor in self.factors.expanded or factor in self._aligned) and split[factor]
+            if (factor in self.factors.expanded or factor in self.aligned) and split[factor]
         }
 
     def expansion(self, used: Sequence[bool], split: Split = ()) -> Expansion:
@@ -126,13 +133,13 @@ class Signature:
         return Expansion(args, nodes, results, {}), builder.depends_on_cuts
 
 
-def _aligned(rule: Rule, factors: Factors) -> dict[int, int]:
-    """For each ragged factor of the first operand, what its parts must divide for no row to cross."""
+def _numbered(rule: Rule, factors: Factors) -> dict[str, int]:
+    """The number of each factor of the first operand that can be split."""
     return {
-        factor: rule.ragged[name]
+        name: factor
         for dims, numbered in zip(leaves(rule.operands[:1]), factors.operands)
         for name, factor in zip(map(factor_of, dims), numbered)
-        if factor >= 0 and name is not None and name in rule.ragged
+        if factor >= 0 and name is not None
     }
 
 

@@ -79,6 +79,10 @@ class OpDef:
     """Operands that, as inputs with no annotation, are laid out as the first operand is."""
     shape_only: Collection[int] | Callable[[Call], Collection[int]] = ()
     """Operands of which the kernel reads the shape and the dtype, but no element."""
+    reads: Mapping[int, Collection[int]] | None = None
+    """For an op whose results can each be left out, the operands whose elements each of them needs."""
+    gives_extent: bool = False
+    """Whether the result is the size of the operand's dimension `dim`."""
     rematerialized: bool | Callable[[Call], bool] = False
     """Whether the op is so cheap that each user gets a copy of its own, made in the layout that it needs."""
     gives_shape: bool = False
@@ -140,6 +144,10 @@ class OpDef:
     def shape_operands(self, call: Call) -> Collection[int]:
         """The operands of a call that are read for their shape alone."""
         return self.shape_only(call) if callable(self.shape_only) else self.shape_only
+
+    def unread(self, operands: int, results: Collection[int]) -> set[int]:
+        """Which of so many operands have no bearing on these results."""
+        return set(range(operands)).difference(*map(self.reads.__getitem__, results)) if self.reads else set()
 
     def is_rematerialized(self, call: Call) -> bool:
         """Whether each user of a call's result gets a copy of the call."""

@@ -280,6 +280,8 @@ define("prelu", _prelu, _prelu_rule)
 define("prelu_grad", _prelu_grad, gradient_rule(_prelu_rule, "x0 x1 g0", "x0 x1"))
 
 amend("add_grad subtract_grad", shape_only=(0, 1))
+amend("multiply_grad", reads={0: (1, 2), 1: (0, 2)})
+amend("divide_grad", reads={0: (1, 3), 1: (0, 1, 2, 3)})
 amend("where_grad", shape_only=(1, 2))
 amend("cast", moves_sizes=True)
 amend("cast", domain=Domain(passes_on=True))

@@ -240,5 +240,6 @@ def _einsum_grad(operands: list[Array], _: Any, dout: Array, *, equation: str) -
 define("einsum", _einsum, _einsum_rule, echoes={1: 0, 2: 0})
 define("einsum_grad", _einsum_grad, gradient_rule(_einsum_rule, "x0 x0 g0", "x0"), own_kernel_only=True)
 
-amend("linear_v2_grad", shape_only=(2,))
+amend("matmul_grad", reads={0: (1, 2), 1: (0, 2)})
+amend("linear_v2_grad", shape_only=(2,), reads={0: (1, 3), 1: (0, 3), 2: (3,)})
 amend("matmul einsum", corrected=unbroadcast_ones)

@@ -49,7 +49,7 @@ def _lengthen_rule(call: Call) -> Rule:
     return Rule([x, like], [like], linear=summing(call.tensor(0), {0}))
 
 
-define("prim.extent", _extent, _extent_rule)
+define("prim.extent", _extent, _extent_rule, gives_extent=True)
 define("prim.row", _row, _row_rule)
 define("prim.whole_along", lambda x: x, _whole_along_rule)
 define("prim.lengthen", _lengthen, _lengthen_rule)
