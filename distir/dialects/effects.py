@@ -11,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.traits import EffectInstance, MemoryEffect, MemoryEffectKind, Pure
 
 from distir.dialects.attributes import value_of
-from distir.graph.nodes import SHARD_TENSOR
+from distir.graph.nodes import ASYNC, MICRO_BATCHES, SHARD_TENSOR
 from distir.ops.registry import is_unknown_in_place, lookup
 
 _READ_WRITE = frozenset(map(EffectInstance, (MemoryEffectKind.READ, MemoryEffectKind.WRITE)))
@@ -47,12 +47,19 @@ def may_change(value: SSAValue) -> bool:
     return False
 
 
+def _is_in_tasks(op: Operation) -> bool:
+    """Merging ops of two tasks would make one task need the other."""
+    parent = op.parent_op()
+    return parent is not None and parent.name == MICRO_BATCHES and "order" in parent.attributes
+
+
 class PureUnlessOverwritten(Pure):
     """The trait of an op that only computes its results from its operands."""
 
     @classmethod
     def get_effects(cls, op: Operation) -> Set[EffectInstance]:
-        return _READ_WRITE if any(map(may_change, (*op.operands, *op.results))) else frozenset()
+        is_bound = ASYNC in op.attributes or any(map(may_change, (*op.operands, *op.results)))
+        return _READ_WRITE if is_bound or _is_in_tasks(op) else frozenset()
 
 
 class EffectsOfEntry(MemoryEffect):
@@ -69,6 +76,6 @@ class EffectsOfEntry(MemoryEffect):
             or "ring_id" in op.attributes
         ):
             return None
-        if "salt" in entry.kernel_attrs or entry.is_random(_attrs(op)):
+        if entry.stateful or "salt" in entry.kernel_attrs or entry.is_random(_attrs(op)):
             return None
         return PureUnlessOverwritten.get_effects(op)

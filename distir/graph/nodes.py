@@ -10,10 +10,9 @@ from distir.layout import Layout, Mesh, Tensor
 T = TypeVar("T")
 
 DATA, PARAMETER, KEYWORD = "pd_op.data", "builtin.parameter", "pir.keyword"
-FETCH, SHADOW_OUTPUT = "pd_op.fetch", "builtin.shadow_output"
+FETCH, SHADOW_OUTPUT, SET_PARAMETER = "pd_op.fetch", "builtin.shadow_output", "builtin.set_parameter"
 IF, WHILE, PYLAYER = "pd_op.if", "pd_op.while", "pd_op.pylayer"
 SCF_IF, SCF_FOR = "scf.if", "scf.for"
-CONTROL_FLOW = frozenset({IF, WHILE, PYLAYER, SCF_IF, SCF_FOR})
 UPSTREAM_DIALECTS = ("arith.", "linalg.", "math.", "scf.", "tensor.")
 SHARD_TENSOR, RESHARD, STEP = "dist_op.shard_tensor", "dist_op.reshard", "dist_op.step"
 FROM_LOCAL, TO_LOCAL = "dist_op.dtensor_from_local", "dist_op.dtensor_to_local"
@@ -24,14 +23,15 @@ VIEWING = REINTERPRETING | {TO_LOCAL}
 """Every op that sees its operands' shards."""
 MICRO_BATCHES, TASK = "prim.micro_batches", "prim.task"
 """The loop over micro-batches, and the marker that begins each task of its body."""
+CONTROL_FLOW = frozenset({IF, WHILE, PYLAYER, SCF_IF, SCF_FOR, MICRO_BATCHES})
 MICRO_BATCH, ACCUMULATE, COLLECT = "prim.micro_batch", "prim.accumulate", "prim.collect"
 """The ops by which values enter that loop and leave it."""
-WAIT = "comm.wait"
-"""Ends the steps or collectives that were started with the attribute `async`."""
+WAIT, ASYNC = "comm.wait", "async"
+"""The op that ends steps or collectives in flight, and the attribute with which they were started."""
 MERGED = "prim.merged."
 """What stands before an op's name where it takes and gives its merged dimensions parted."""
 INPUT_NAMES = {DATA: "name", PARAMETER: "parameter_name", KEYWORD: "name"}
-OUTPUT_NAMES = {FETCH: "name", SHADOW_OUTPUT: "output_name"}
+OUTPUT_NAMES = {FETCH: "name", SHADOW_OUTPUT: "output_name", SET_PARAMETER: "parameter_name"}
 """For each op that is an input or an output, the attribute that names it."""
 
 

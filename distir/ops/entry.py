@@ -70,6 +70,9 @@ class OpDef:
     random: bool | Callable[[Mapping[str, Any]], bool] = False
     """Whether the op draws from a generator that distir does not control, so that replicas would differ;
     or that as a function of the attributes."""
+    stateful: bool = False
+    """Whether the op changes or reads an object, such as a stack, that other ops change. It must run, and in
+    its order among them."""
     gradient: bool = False
     """Whether the op is handed its forward op's by-products, which its kernel does not read."""
     always_expanded: bool = False

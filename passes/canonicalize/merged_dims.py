@@ -280,7 +280,7 @@ def _reshape_parted(parter: Parter, reshape: _Reshape, before: Form, after: Form
 def _only_serves_shapes(node: Node) -> bool:
     """Whether a node may be left over from a reshape that went: it computes a shape, or only has one."""
     entry, results = lookup(node.name), leaves(node.results)
-    if entry is None or entry.kernel is None or entry.overwrites or entry.random or not results:
+    if not (entry and entry.kernel and results) or entry.overwrites or entry.random or entry.stateful:
         return False
     is_shape = all(
         v.dtype in ("int32", "int64") and v.ndim < 2 and v.tensor.size <= FOLD_LIMIT for v in results
