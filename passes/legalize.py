@@ -10,7 +10,7 @@ from distir.convert.from_xdsl import read
 from distir.convert.legalize import default_target, legalize
 from distir.convert.to_xdsl import rewrite
 from distir.errors import CompileError
-from distir.graph.nodes import leaves
+from distir.graph.nodes import Block, leaves
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,13 @@ class LegalizePass(ModulePass):
     target: str | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        program = read(op)
-        for node in program.walk():
-            if any(value.layout for value in leaves(node.results)):
-                raise CompileError(f"{node.name} has a layout: run dist-lower first", node.location)
+        program = require_lowered(read(op))
         rewrite(op, legalize(program, self.target or default_target(program)))
+
+
+def require_lowered(program: Block) -> Block:
+    """A program, once it is known to be one rank's."""
+    for node in program.walk():
+        if any(value.layout for value in leaves(node.results)):
+            raise CompileError(f"{node.name} has a layout: run dist-lower first", node.location)
+    return program

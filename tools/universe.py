@@ -28,6 +28,7 @@ UNIVERSE = Universe(
         "dist-propagate": _lazy("passes.propagate", "PropagatePass"),
         "dist-box": _lazy("passes.box", "BoxPass"),
         "dist-fuse": _lazy("passes.fuse", "FusePass"),
+        "comm-legalize": _lazy("passes.comm_legalize", "CommLegalizePass"),
         "dist-lower": _lazy("passes.lower", "LowerPass"),
     },
     all_frontends={

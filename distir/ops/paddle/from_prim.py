@@ -66,6 +66,7 @@ PADDLE_SPELLINGS = {
         "reshape": Spelling("reshape", _reshape),
         "expand_dims": Spelling("unsqueeze", lambda x, *, axes: Use([x, axes])),
         "squeeze": Spelling("squeeze", lambda x, *, axes: Use([x, axes])),
+        "concat": Spelling("concat", lambda parts, *, axis: Use([parts, axis])),
         "repeat": Spelling("repeat_interleave", _repeat),
         "broadcast_like": Spelling("sum_grad", _broadcast_like),
         "sum": Spelling("sum", _reduction(dtype=Word("Undefined"))),

@@ -38,6 +38,10 @@ def _window(
     return result
 
 
+def _resize(x: Any, sizes: Any) -> Any:
+    return _window(x, starts=(0,) * x.ndim, shape=tuple(sizes.tolist()))
+
+
 def _term(
     x: Any,
     *,
@@ -69,4 +73,5 @@ def _same_size(*shards: Any, dims: Sequence[int]) -> tuple[()]:
 define("prim.same_size", _same_size, lambda call: Rule([], [], flops=0))
 define("prim.chunk", _chunk, None)
 define("prim.window", _window, None)
+define("prim.resize", _resize, None)
 define("prim.term", _term, None)

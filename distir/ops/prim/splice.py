@@ -88,14 +88,14 @@ def splice(
     builder: NodeBuilder, operands: Sequence[Value], dim: int, size: int, runs: Iterable[Run], fill: float = 0
 ) -> Value:
     """The result of a `prim.splice`, or its operand if it would change nothing."""
-    fields = _joined(tuple(runs))
+    fields = joined_runs(tuple(runs))
     if len(operands) == 1 and operands[0].shape[dim] == size and fields == (Run(0, 0, 0, size),):
         return operands[0]
     return builder.op("prim.splice", list(operands), dim=dim, size=size, runs=fields, fill=float(fill))
 
 
 @lru_cache(maxsize=256)
-def _joined(runs: tuple[Run, ...]) -> tuple[tuple[int, ...], ...]:
+def joined_runs(runs: tuple[Run, ...]) -> tuple[tuple[int, ...], ...]:
     """The fields of some runs, less the empty ones. One that starts where the last stops is joined to it."""
     joined: list[tuple[int, ...]] = []
     following = None
