@@ -1,6 +1,6 @@
 """Which dynamic sizes of a program are provably equal."""
 
-from distir.graph.nodes import RESHARD, SHARD_TENSOR, STEP, Node, Value, leaves
+from distir.graph.nodes import RESHARD, SHARD_TENSOR, STEP, WAIT, Node, Value, leaves
 from distir.layout import DYNAMIC
 from distir.ops.analysis import dynamic_factors
 
@@ -24,7 +24,7 @@ class DynamicSizes:
         operands, results = leaves(node.operands), leaves(node.results)
         if not any(DYNAMIC in value.shape for value in operands):
             return []
-        if node.name in (STEP, RESHARD, SHARD_TENSOR):
+        if node.name in (STEP, WAIT, RESHARD, SHARD_TENSOR):
             for old, new in zip(operands, results):
                 self.known.update(((new, dim), self.size((old, dim))) for dim in range(old.ndim))
             return []

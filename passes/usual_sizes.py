@@ -7,11 +7,14 @@ from distir.arguments import unexpected
 from distir.errors import CompileError, DistirError
 from distir.graph.control_flow import ControlFlow
 from distir.graph.nodes import (
+    COLLECT,
     INPUT_NAMES,
+    MICRO_BATCH,
     OUTPUT_NAMES,
     RESHARD,
     SHARD_TENSOR,
     STEP,
+    WAIT,
     Block,
     Node,
     Value,
@@ -54,6 +57,8 @@ class _Resizer:
     def __init__(self, shapes: Mapping[str, Shape]) -> None:
         self.shapes = shapes
         self.values: dict[Value, Value] = {}
+        self.batch = DYNAMIC
+        """The size of the dynamic batch that was last cut into micro-batches."""
 
     def block(self, block: Block, shapes: Sequence[Shape | None]) -> Block:
         """`shapes` are those of the block's last arguments."""
@@ -80,13 +85,18 @@ class _Resizer:
             shapes = [value.shape for value in ControlFlow(node).yielded(made.blocks[0])]
         elif node.name in INPUT_NAMES:
             shapes = [self.shapes.get(node.attrs[INPUT_NAMES[node.name]])]
-        elif node.name in (STEP, RESHARD, SHARD_TENSOR) or node.name in OUTPUT_NAMES:
+        elif node.name in (STEP, WAIT, RESHARD, SHARD_TENSOR) or node.name in OUTPUT_NAMES:
             shapes = [value.shape for value in operands]
+        elif node.name == COLLECT and node.attrs["rows"] == DYNAMIC:
+            shape, dim = operands[0].shape, node.attrs["dim"]
+            shapes = [(*shape[:dim], self.batch, *shape[dim + 1 :])]
         elif any(DYNAMIC in value.shape for value in leaves([*node.operands, *results])):
             try:
                 shapes = implied_shapes(call_of(made))
             except DistirError as error:
                 raise CompileError(f"at the sizes given, {error.cause}", node.location) from None
+        if node.name == MICRO_BATCH and node.attrs["rows"] == DYNAMIC:
+            self.batch = operands[0].shape[node.attrs["dim"]]
         resized = node.on(operands, self.define(results, shapes), node.mesh)
         resized.blocks = made.blocks
         if operands and results and results[0].tensor.value is None and not node.blocks:

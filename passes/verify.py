@@ -14,6 +14,7 @@ from distir.graph.nodes import (
     FETCH,
     INPUT_NAMES,
     OUTPUT_NAMES,
+    WAIT,
     Block,
     Node,
     Value,
@@ -40,6 +41,9 @@ def verify_layouts(program: Block) -> None:
     for node in program.walk():
         if node.blocks:
             _verify_control_flow(node)
+        elif node.name == WAIT:
+            for pair in zip(leaves(node.operands), leaves(node.results)):
+                _require_alike(node, pair, "an operand and its result")
         elif node.name == FETCH and node.results:
             _require_alike(node, leaves([*node.operands, *node.results]), "its operand and its result")
         elif node.name not in INPUT_NAMES | OUTPUT_NAMES and not node.name.startswith("dist_op."):

@@ -33,6 +33,7 @@ from distir.graph.nodes import (
     CONTROL_FLOW,
     DATA,
     INPUT_NAMES,
+    MICRO_BATCHES,
     OUTPUT_NAMES,
     RESHARD,
     SCF_IF,
@@ -367,6 +368,8 @@ class _Reader:
     def control_flow(self, node: Node, op: Operation) -> None:
         """Outer values that the blocks overwrite become further results, so that no block mutates."""
         changed = list(dict.fromkeys(self.overwritten_within(op)))
+        if changed and node.name == MICRO_BATCHES:
+            raise CompileError(f"the body of {node.name} overwrites a value from outside")
         blocks = []
         for region in op.regions:
             body = region.blocks.first or IRBlock()

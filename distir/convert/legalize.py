@@ -7,7 +7,7 @@ from typing import Any
 from distir.arguments import unexpected
 from distir.convert.unwrap import unwrap
 from distir.errors import CompileError, FormatError
-from distir.graph.nodes import DATA, FETCH, MERGED, Block, Node, Slot, Value, leaves, pruned, renamed
+from distir.graph.nodes import DATA, FETCH, MERGED, TASK, Block, Node, Slot, Value, leaves, pruned, renamed
 from distir.ops.analysis import call_of
 from distir.ops.builder import NodeBuilder
 from distir.ops.paddle.from_prim import PADDLE_SPELLINGS
@@ -43,12 +43,15 @@ def legalize(program: Block, target: str) -> Block:
 
 
 def _rewritten(block: Block, rewriter: Callable[[], Rewrite], same: dict[Value, Value]) -> Block:
-    """A block gets a rewrite of its own, which may share constants within it. `same` has the results that
-    went."""
+    """A block or a task gets a rewrite of its own, which may share constants within it. `same` has the
+    results that went."""
     rewrite, nodes = rewriter(), list[Node]()
     for node in block.nodes:
         node = renamed(node, same)
-        if node.blocks:
+        if node.name == TASK:
+            rewrite = rewriter()
+            nodes.append(node)
+        elif node.blocks:
             nodes.append(replace(node, blocks=[_rewritten(inner, rewriter, same) for inner in node.blocks]))
         elif not node.name.startswith(("prim.", "tensor.")):
             nodes.append(node)

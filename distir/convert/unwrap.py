@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from distir.graph.nodes import MERGED, Block, Node, Value, leaves, pruned
+from distir.graph.nodes import MERGED, TASK, Block, Node, Value, leaves, pruned
 from distir.layout import DYNAMIC, Shape
 from distir.ops.analysis import call_of
 from distir.ops.builder import NodeBuilder
@@ -21,6 +21,8 @@ def unwrap(block: Block) -> Block:
         return block
     unwrapper, nodes = _Unwrapper(), list[Node]()
     for node in block.nodes:
+        if node.name == TASK:
+            unwrapper.forget()
         if node.name.startswith(MERGED):
             try:
                 nodes += unwrapper.nodes(node)
@@ -38,6 +40,11 @@ class _Unwrapper:
         self._merged: dict[tuple[Value, Shape], Value] = {}
         self._sizes: dict[Value, Sizes] = {}
         self._attrs: dict[int, tuple[Mapping[str, Any], Mapping[str, Any]]] = {}
+
+    def forget(self) -> None:
+        """Share no more of what was made so far, which would make one task need another."""
+        self._merged.clear()
+        self._sizes.clear()
 
     def nodes(self, node: Node) -> list[Node]:
         merging, b = merging_of(node), NodeBuilder()

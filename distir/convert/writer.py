@@ -10,7 +10,7 @@ from distir.dialects.attributes import OP_MESH, SPARES_OPERAND, attribute_of
 from distir.dialects.naming import create_op, pir_name
 from distir.dialects.pir import OpaqueOp
 from distir.dialects.types import NULL_TYPE, tensor_type, vec_type
-from distir.graph.liveness import LastUses, last_uses
+from distir.graph.liveness import Flights, LastUses, last_uses, shared_by_tasks
 from distir.graph.nodes import (
     MERGED,
     PYLAYER,
@@ -36,6 +36,7 @@ class Writer:
     def __init__(self, read_only: list[Value], names_values: bool) -> None:
         self.read_only, self.names_values = read_only, names_values
         self.values: dict[Value, SSAValue] = {}
+        self.flights = Flights()
         self.converted: dict[int, tuple[Mapping[str, Any], dict[str, Attribute]]] = {}
 
     def type(self, slot: Slot) -> Attribute:
@@ -69,10 +70,11 @@ class Writer:
         for node in nodes:
             operands = node.operands
             if targets := overwritten(node.name, node.attrs):
-                last = last_uses(block, self.read_only) if last is None else last
+                last = last_uses(block, [*self.read_only, *shared_by_tasks(block)]) if last is None else last
                 operands = self.spared(node, set(targets.values()), last, ops)
             op = self.op(node, operands, ops)
             ops.append(op)
+            self.flights.follow(node)
             for slot, result in zip(node.results, op.results):
                 if isinstance(slot, Value):
                     self.define(slot, result)
@@ -86,7 +88,8 @@ class Writer:
         given_up: set[Value] = set()
 
         def spare(value: Value) -> Value:
-            if (last.get(value) is node and value not in given_up) or value.opaque:
+            is_free = last.get(value) is node and value not in given_up and value not in self.flights
+            if is_free or value.opaque:
                 given_up.add(value)
                 return value
             marks = {SPARES_OPERAND: attribute_of(True)} if value.layout else {}

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from xdsl.ir import Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
+from distir.dialects.attributes import value_of
 from distir.dialects.types import describe, type_text
+from distir.graph.nodes import ASYNC, WAIT
 from distir.layout import Layout, Shape, Tensor
 from distir.layout.tensor import shapes_agree
 
@@ -48,3 +50,20 @@ def pairs(op: Operation) -> list[tuple[Tensor, Tensor]]:
     counts = len(op.operands), len(op.results)
     require(counts[0] == counts[1] > 0, "needs one result for each operand, not {1} for {0}".format(*counts))
     return list(zip(tensors(op.operands), tensors(op.results)))
+
+
+def is_async(op: Operation) -> bool:
+    """Whether an op only starts to communicate."""
+    return ASYNC in op.attributes and value_of(op.attributes[ASYNC]) is True
+
+
+def require_waits(op: Operation) -> None:
+    """Each result of an async op is in flight until one wait in the same block takes it."""
+    if ASYNC in op.attributes:
+        require(isinstance(value_of(op.attributes[ASYNC]), bool), f"the attribute {ASYNC} must be a boolean")
+    for result in op.results if is_async(op) else ():
+        users = [use.operation for use in result.uses]
+        require(
+            len(users) == 1 and users[0].name == WAIT and users[0].parent is op.parent,
+            f"result {result.index} is in flight, so its one use must be a {WAIT} in the same block",
+        )

@@ -8,9 +8,8 @@ tuples.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any
 
 from xdsl.dialects.builtin import I64, ArrayAttr, DenseArrayBase, FloatAttr, IntegerAttr, StringAttr, i64
 from xdsl.ir import Attribute, Operation, SSAValue
@@ -41,52 +40,15 @@ from xdsl.traits import MemoryReadEffect, MemoryWriteEffect
 from xdsl.utils.exceptions import VerifyException
 
 from distir.dialects.attributes import ValueAttr, attribute_of, value_of
-from distir.dialects.checks import pairs, require, require_tensor, tensors
-from distir.dialects.xdsl_internals import kept_on_attribute
+from distir.dialects.checks import described, is_async, pairs, require, require_tensor, require_waits, tensors
+from distir.dialects.declared import DeclaredOp, Integers, Rows
 from distir.errors import LayoutError
+from distir.graph.nodes import STEP, WAIT
 from distir.layout import DYNAMIC, REDUCTIONS
 from distir.planning.splice import Splice
 
-Integers = DenseArrayBase[I64]
-Rows = ArrayAttr[Integers]
-
 _FUNCTIONAL = "attr-dict `:` functional-type(operands, results)"
 _SPLICE = ("sizes", "size", "runs", "parts")
-
-
-def _builtin(value: Any, is_rows: bool) -> Attribute | None:
-    """The builtin attribute of an integer, of a list of them or, if `is_rows`, of a list of such lists."""
-    if type(value) is int:
-        return IntegerAttr(value, i64) if abs(value) < 2**63 else None
-    if type(value) is not tuple:
-        return None
-    if is_rows:
-        rows = [_builtin(row, False) for row in value]
-        return None if None in rows else ArrayAttr([row for row in rows if row is not None])
-    is_list = all(type(item) is int and abs(item) < 2**63 for item in value)
-    return DenseArrayBase.from_list(i64, value) if is_list else None
-
-
-_as_list = kept_on_attribute("distir_as_list")(lambda attr: _builtin(value_of(attr), False))
-_as_rows = kept_on_attribute("distir_as_rows")(lambda attr: _builtin(value_of(attr), True))
-
-
-def as_declared(attributes: Mapping[str, Attribute]) -> dict[str, Attribute]:
-    """A comm op's attributes with builtin types for their numbers, to which pir text gives no types."""
-    converted = dict(attributes)
-    for name, convert in _converters().items():
-        if name in attributes and (builtin := convert(attributes[name])) is not None:
-            converted[name] = builtin
-    return converted
-
-
-@cache
-def _converters() -> dict[str, Callable[[Attribute], Attribute | None]]:
-    declared = {name: each.constr for op in OPS for name, each in op.get_irdl_definition().attributes.items()}
-    return {
-        name: _as_rows if constraint.verifies(ArrayAttr([])) else _as_list
-        for name, constraint in declared.items()
-    }
 
 
 def attribute_names(name: str) -> tuple[str, ...]:
@@ -113,7 +75,7 @@ class Table(CustomDirective):
         printer.print_string(str([list(row) for row in value_of(op.attributes[self.rows.name])]))
 
 
-class _CommOp(IRDLOperation):
+class _CommOp(DeclaredOp):
     """Other ranks wait for it, so it must not be removed or reordered."""
 
     traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
@@ -122,17 +84,15 @@ class _CommOp(IRDLOperation):
         self, operands: Sequence[SSAValue], result_types: Sequence[Attribute], **attributes: Any
     ) -> None:
         """The op on these tensors, with the attributes that its class declares, as Python values."""
-        declared = as_declared({name: attribute_of(value) for name, value in attributes.items()})
+        declared = self.as_declared({name: attribute_of(value) for name, value in attributes.items()})
         Operation.__init__(self, operands=operands, result_types=result_types, attributes=declared)
 
-    @classmethod
-    def create(cls, *, attributes: Mapping[str, Attribute] = {}, **parts: Any) -> Self:
-        """Also takes numbers as `#pir.value`, which is how format version 1 has them in generic syntax."""
-        return super().create(attributes=as_declared(attributes), **parts)
+    def verify_(self) -> None:
+        self.verify_own()
+        require_waits(self)
 
-    def value(self, name: str) -> Any:
-        """The Python value of an attribute."""
-        return value_of(self.attributes[name])
+    def verify_own(self) -> None:
+        """The checks of one kind of op."""
 
 
 class _GroupOp(_CommOp):
@@ -198,7 +158,7 @@ class AllReduceOp(_CollectiveOp):
     reduce = attr_def(StringAttr)
     assembly_format = f"$reduce $inputs `group` $group {_FUNCTIONAL}"
 
-    def verify_(self) -> None:
+    def verify_own(self) -> None:
         self.members()
         for source, target in pairs(self):
             require_tensor(target, source.shape, source.dtype, "result")
@@ -212,7 +172,7 @@ class AllGatherOp(_CuttingOp):
     name = "comm.all_gather"
     assembly_format = f"$inputs `group` $group `parts` $parts `dims` custom<Table>($dims) {_FUNCTIONAL}"
 
-    def verify_(self) -> None:
+    def verify_own(self) -> None:
         self.verify_cuts("dims")
 
 
@@ -231,7 +191,7 @@ class ReduceScatterOp(_CuttingOp):
         f"`picks` $picks {_FUNCTIONAL}"
     )
 
-    def verify_(self) -> None:
+    def verify_own(self) -> None:
         parts, picks = self.value("parts"), self.value("picks")
         fits = len(picks) == len(parts) and all(-1 <= pick < count for pick, count in zip(picks, parts))
         require(fits, "the attribute picks must be -1 or a chunk for each of parts")
@@ -250,8 +210,28 @@ class AllToAllOp(_CuttingOp):
         f"`dims` custom<Table>($dims) {_FUNCTIONAL}"
     )
 
-    def verify_(self) -> None:
+    def verify_own(self) -> None:
         self.verify_cuts("gather_dims", "dims")
+
+
+@irdl_op_definition
+class AllToAllVOp(_GroupOp):
+    """Each member in turn is sent the next `sent[k]` rows, and gives the next `received[k]` of the result."""
+
+    name = "comm.all_to_all_v"
+    input = operand_def()
+    result = result_def()
+    sent = attr_def(Integers)
+    received = attr_def(Integers)
+    assembly_format = f"$input `group` $group `sent` $sent `received` $received {_FUNCTIONAL}"
+
+    def verify_own(self) -> None:
+        ((source, _),), size = pairs(self), len(self.members())
+        for name, tensor in zip(("sent", "received"), tensors([self.input, self.result])):
+            counts = self.value(name)
+            fits = len(counts) == size and min(counts) >= 0
+            require(fits, f"the attribute {name} must be a number of rows for each member")
+            require_tensor(tensor, (sum(counts), *source.shape[1:]), source.dtype, f"{name} tensor")
 
 
 @irdl_op_definition
@@ -281,7 +261,7 @@ class ExchangeOp(_GroupOp):
         f"`to` $target_mesh `of` $target_ids `dims` custom<Table>($target_dims) {_FUNCTIONAL}"
     )
 
-    def verify_(self) -> None:
+    def verify_own(self) -> None:
         from distir.planning.exchange import Exchange  # late, as it loads NumPy
 
         shape, dtype = self.value("shape"), self.value("dtype")
@@ -319,7 +299,7 @@ class SpliceOp(_GroupOp):
         f"`runs` custom<Table>($runs) {_FUNCTIONAL}"
     )
 
-    def verify_(self) -> None:
+    def verify_own(self) -> None:
         splice, dim = Splice.from_attrs({key: self.value(key) for key in _SPLICE}), self.value("dim")
         size, (result,) = len(self.members()), tensors(self.results)
         is_grid = min(splice.cuts, default=1) > 0 and math.prod(splice.cuts) == size
@@ -348,7 +328,7 @@ class BroadcastOp(_GroupOp):
     root = attr_def(IntegerAttr[I64])
     assembly_format = f"($input^)? `group` $group `root` $root {_FUNCTIONAL}"
 
-    def verify_(self) -> None:
+    def verify_own(self) -> None:
         require(self.value("root") in self.members(), "the attribute root must be a member of the group")
         (target,) = tensors(self.results)
         for source in tensors(self.operands):
@@ -358,7 +338,7 @@ class BroadcastOp(_GroupOp):
 class _PointToPointOp(_CommOp):
     peer = attr_def(IntegerAttr[I64])
 
-    def verify_(self) -> None:
+    def verify_own(self) -> None:
         require(self.value("peer") >= 0, "the attribute peer must be a rank")
         (tensor,) = tensors([*self.operands, *self.results])
         require(DYNAMIC not in tensor.shape, f"needs a static shape, not {tensor}")
@@ -366,7 +346,7 @@ class _PointToPointOp(_CommOp):
 
 @irdl_op_definition
 class SendOp(_PointToPointOp):
-    """Sends a tensor to `peer`, and waits until it is received."""
+    """Sends a tensor to `peer` and, unless it is async, waits until that is received."""
 
     name = "comm.send"
     input = operand_def()
@@ -382,6 +362,30 @@ class RecvOp(_PointToPointOp):
     assembly_format = "`from` $peer attr-dict `:` type($result)"
 
 
+@irdl_op_definition
+class WaitOp(IRDLOperation):
+    """Waits for the results of async steps or comm ops, and gives them for use."""
+
+    name = WAIT
+    inputs = var_operand_def()
+    outputs = var_result_def()
+    traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
+    assembly_format = f"$inputs {_FUNCTIONAL}"
+
+    def __init__(self, inputs: Sequence[SSAValue]) -> None:
+        super().__init__(operands=[inputs], result_types=[[value.type for value in inputs]])
+
+    def verify_(self) -> None:
+        pairs(self)
+        for at, (operand, result) in enumerate(zip(self.inputs, self.outputs)):
+            start = operand.owner
+            is_start = isinstance(start, Operation) and (isinstance(start, _CommOp) or start.name == STEP)
+            require(is_start and is_async(start), f"operand {at} is not in flight: no async op gives it")  # type: ignore[arg-type]
+            require(described(operand) == described(result), f"result {at} must have the type of its operand")
+
+
 OPS: tuple[type[IRDLOperation], ...] = (
-    AllReduceOp, AllGatherOp, ReduceScatterOp, AllToAllOp, ExchangeOp, SpliceOp, BroadcastOp, SendOp, RecvOp,
+    AllReduceOp, AllGatherOp, ReduceScatterOp, AllToAllOp, AllToAllVOp,
+    ExchangeOp, SpliceOp, BroadcastOp, SendOp, RecvOp,
+    WaitOp,
 )  # fmt: skip

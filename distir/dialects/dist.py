@@ -22,17 +22,19 @@ from xdsl.utils.exceptions import VerifyException
 from distir.dialects.attributes import OpDist, value_of
 from distir.dialects.checks import (
     described,
+    is_async,
     layout_of,
     pairs,
     require,
     require_tensor,
+    require_waits,
     tensors,
 )
 from distir.dialects.effects import PureUnlessOverwritten
 from distir.dialects.types import tensor_type
 from distir.layout import DYNAMIC, Layout, Shard, Tensor, chunk
 from distir.layout.tensor import shapes_agree
-from distir.planning.step import Step, fusion_key
+from distir.planning.step import LOCAL_KINDS, Step, fusion_key
 
 _FUNCTIONAL = "attr-dict `:` functional-type(operands, results)"
 
@@ -244,6 +246,8 @@ class StepOp(IRDLOperation):
         require(
             len(keys) == 1 or can_share, "only collectives of one group, reduction and dtype can share a step"
         )
+        require(not is_async(self) or self.kind.data not in LOCAL_KINDS, "a local step cannot be async")
+        require_waits(self)
 
 
 OPS: tuple[type[Operation], ...] = (

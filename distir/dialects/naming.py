@@ -7,7 +7,8 @@ from xdsl.dialects.builtin import UnregisteredOp
 from xdsl.ir import Attribute, Operation, Region, SSAValue
 from xdsl.utils.exceptions import DiagnosticException
 
-from distir.dialects import comm, dist, pir
+from distir.dialects import comm, dist, micro_batches, pir
+from distir.dialects.declared import DeclaredOp
 from distir.dialects.xdsl_internals import locate as locate
 from distir.dialects.xdsl_internals import new_op
 from distir.errors import FormatError, Location
@@ -15,8 +16,9 @@ from distir.errors import FormatError, Location
 _RENAMED = ("builtin.", "cf.")
 """Paddle's dialects whose names xDSL uses too."""
 _PREFIXED = tuple(f"pir.{dialect}" for dialect in _RENAMED)
-DEFINED = {cls.name: cls for cls in (*pir.OPS, *dist.OPS, *comm.OPS)}
+DEFINED = {cls.name: cls for cls in (*pir.OPS, *dist.OPS, *comm.OPS, *micro_batches.OPS)}
 """The ops that have verifiers, by their names in MLIR syntax."""
+_DECLARED = {name: cls for name, cls in DEFINED.items() if issubclass(cls, DeclaredOp)}
 
 
 def pir_name(op: Operation) -> str:
@@ -44,8 +46,8 @@ def create_op(
     location: Location | None = None,
 ) -> Operation:
     """An unverified op, by its name in pir text."""
-    if name.startswith("comm."):
-        attributes = comm.as_declared(attributes)
+    if declared := _DECLARED.get(name):
+        attributes = declared.as_declared(attributes)
     return new_op(op_class(name), operands, result_types, attributes, regions, location)
 
 

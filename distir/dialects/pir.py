@@ -103,7 +103,7 @@ class FetchOp(_PortOp):
         if self.result:
             both = (describe(self.input.type) is None) == (describe(self.result.type) is None)
             require(both, f"the result must be like {type_text(self.input.type)}")
-            _require_alike([self.input.type], self.result_types, "result")
+            require_alike([self.input.type], self.result_types, "result")
 
 
 @irdl_op_definition
@@ -138,7 +138,7 @@ class CombineOp(IRDLOperation):
     traits = traits_def(PureUnlessOverwritten())
 
     def verify_(self) -> None:
-        _require_alike(self.inputs.types, self.result.type.elements, "list element")
+        require_alike(self.inputs.types, self.result.type.elements, "list element")
 
 
 @irdl_op_definition
@@ -152,7 +152,7 @@ class SplitOp(IRDLOperation):
 
     def verify_(self) -> None:
         assert isinstance(self.input.type, VecType)
-        _require_alike(self.input.type.elements, self.outputs.types, "result")
+        require_alike(self.input.type.elements, self.outputs.types, "result")
 
 
 @irdl_op_definition
@@ -196,8 +196,8 @@ class WhileOp(IRDLOperation):
 
     def verify_(self) -> None:
         _require_condition(self)
-        _require_alike(self.inputs.types, self.outputs.types, "result", shapes=False)
-        _require_alike(self.inputs.types, self.body.block.arg_types, "block argument", shapes=False)
+        require_alike(self.inputs.types, self.outputs.types, "result", shapes=False)
+        require_alike(self.inputs.types, self.body.block.arg_types, "block argument", shapes=False)
         _require_yields(self, self.operand_types)
 
 
@@ -225,10 +225,10 @@ def _require_yields(op: Operation, types: Sequence[Attribute]) -> None:
         require(len(region.blocks) <= 1, "a region must have one block")
         last = region.block.last_op if region.blocks else None
         yielded = last.operand_types if isinstance(last, YieldOp) else ()
-        _require_alike(types, yielded, "yielded value", shapes=False)
+        require_alike(types, yielded, "yielded value", shapes=False)
 
 
-def _require_alike(
+def require_alike(
     wanted: Sequence[Attribute], found: Sequence[Attribute], role: str, shapes: bool = True
 ) -> None:
     """Layouts may differ: Paddle retypes a plain value when a distributed op uses it."""

@@ -19,9 +19,9 @@ _FAMILIES = {
     "paddle": """
         constants unary elementwise reductions scans linalg reshapes permutes diagonals slicing set_value
         tensor_arrays softmax norms channel_norms losses indexing sorting convolution pooling random
-        optimizers multi_tensor loss_scaling attention rotary fused
+        optimizers multi_tensor loss_scaling attention rotary fused interpolation grids shuffles recurrent
     """,
-    "prim": "basic sizes gather random attention fused local splice blockwise merged",
+    "prim": "basic sizes gather random attention fused local splice blockwise merged micro_batches",
     "upstream": "scalars linalg tensor",
 }
 """The modules of each folder under `ops`, whose import enters their ops."""

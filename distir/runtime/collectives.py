@@ -1,7 +1,8 @@
 """The `comm` ops, each written once in terms of requests on flat buffers, which a transport answers."""
 
 import itertools
-from collections.abc import Callable, Collection, Generator, Sequence
+import math
+from collections.abc import Callable, Generator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ from distir.errors import RunError
 from distir.graph.nodes import Node, Value, leaves
 from distir.layout import DYNAMIC, Box, Layout, Mesh, Shape
 from distir.planning.exchange import Exchange
-from distir.runtime.kernels import Env, Instruction, check_shape
 from distir.runtime.packing import Packing, Spans, bytes_of, joined, parted
 from distir.runtime.shards import extents, index_of, whole_shape
 from distir.runtime.splicing import Splicing
@@ -67,14 +67,21 @@ def group_of(node: Node, rank: int) -> tuple[int, ...]:
     return tuple(group)
 
 
-def share_shapes(group: tuple[int, ...], shapes: Sequence[Shape]) -> Generator[Request, Array, list[Any]]:
-    """For each of this rank's shapes, the corresponding shape on every member, by rank."""
+def share_shapes(
+    group: tuple[int, ...], shapes: Sequence[Shape], tellers: Sequence[int] | None = None, tells: bool = True
+) -> Generator[Request, Array, list[Any]]:
+    """For each of this rank's shapes, the corresponding shape on every member, by rank.
+
+    If only some members are `tellers`, they need not wait for the rest.
+    """
     own = np.array([n for shape in shapes for n in shape], np.int64)
-    spans = Spans.consecutive([own.nbytes] * len(group))
-    table = yield Request("all_gather", group, bytes_of(own), None, received=spans)
-    rows = table.view(np.int64).reshape(len(group), own.size).tolist()
+    told = set(group if tellers is None else tellers)
+    spans = Spans.consecutive([own.nbytes * (rank in told) for rank in group])
+    table = yield Request("all_gather", group, bytes_of(own) if tells else NOTHING, None, received=spans)
+    rows = table.view(np.int64).reshape(len(told), own.size).tolist()
+    ranks = [rank for rank in group if rank in told]
     bounds = itertools.pairwise(itertools.accumulate(map(len, shapes), initial=0))
-    return [{rank: tuple(row[start:stop]) for rank, row in zip(group, rows)} for start, stop in bounds]
+    return [{rank: tuple(row[start:stop]) for rank, row in zip(ranks, rows)} for start, stop in bounds]
 
 
 def _dtypes(values: Sequence[Value]) -> tuple[np.dtype[Any], ...]:
@@ -256,6 +263,19 @@ def _all_to_all(node: Node, group: tuple[int, ...], rank: int) -> Communication:
     return communicate
 
 
+def _all_to_all_v(node: Node, group: tuple[int, ...], rank: int) -> Communication:
+    sent, received = node.attrs["sent"], node.attrs["received"]
+
+    def communicate(arrays: list[Array]) -> Requests:
+        (array,) = arrays
+        row = array.itemsize * math.prod(array.shape[1:])
+        spans = [Spans.consecutive([rows * row for rows in counts]) for counts in (sent, received)]
+        reply = yield Request("all_to_all", group, bytes_of(array), node, spans[0], spans[1])
+        return parted(reply, [(sum(received), *array.shape[1:])], [array.dtype])
+
+    return communicate
+
+
 @lru_cache(_CACHED)
 def _read_exchange(attrs: tuple[tuple[str, Any], ...]) -> Exchange:
     return Exchange.from_attrs(dict(attrs))
@@ -282,7 +302,8 @@ def _exchange(node: Node, group: tuple[int, ...], rank: int) -> Communication:
 
     def communicate(arrays: list[Array]) -> Requests:
         if (swap := fixed) is None:
-            (shapes,) = yield from share_shapes(group, [arrays[0].shape if arrays else known])
+            shape = arrays[0].shape if arrays else known
+            (shapes,) = yield from share_shapes(group, [shape], exchange.source.mesh.ids, bool(arrays))
             swap = _exchanged(exchange, group, whole_shape(exchange.source, shapes), dtype, rank)
         return (yield from swap.communicate(node, group, arrays))
 
@@ -323,6 +344,7 @@ _COLLECTIVES = {
     "comm.reduce_scatter": _reduce_scatter,
     "comm.all_gather": _all_gather,
     "comm.all_to_all": _all_to_all,
+    "comm.all_to_all_v": _all_to_all_v,
     "comm.exchange": _exchange,
     "comm.splice": _splice,
     "comm.broadcast": _copy,
@@ -331,20 +353,11 @@ _COLLECTIVES = {
 }
 
 
-def comm_instruction(node: Node, kept: Collection[Value], rank: int) -> Instruction:
-    """The instruction that runs a comm op on one rank, and stores the results in `kept`."""
+def communication(node: Node, rank: int) -> Communication:
+    """What a comm op does with one rank's operands."""
     if node.name not in _COLLECTIVES:
         raise RunError(f"{node.name} is not a collective that distir knows", node.location)
     try:
-        communicate = _COLLECTIVES[node.name](node, group_of(node, rank), rank)
+        return _COLLECTIVES[node.name](node, group_of(node, rank), rank)
     except (LookupError, TypeError, ValueError) as error:
         raise RunError(f"the attributes of {node.name} do not fit it: {error!r}", node.location) from error
-    operands, results = leaves(node.operands), leaves(node.results)
-
-    def instruction(env: Env) -> Generator[Request, Array, None]:
-        for value, array in zip(results, (yield from communicate([env[value] for value in operands]))):
-            check_shape(array, value.tensor, node)
-            if value in kept:
-                env[value] = array
-
-    return instruction

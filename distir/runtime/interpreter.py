@@ -2,6 +2,7 @@
 
 A block is prepared once, as a flat list of instructions. Running it is a generator, which yields a `Request`
 wherever it needs other ranks and is sent the reply: the simulator and MPI differ only in how they answer.
+For an async op it yields a `Flight`, and later a `Wait`.
 """
 
 import warnings
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distir.dtypes import Array
-from distir.errors import DistirError, RunError
+from distir.errors import RunError
 from distir.graph.liveness import Footprint, LastUses, footprints, freed_by, last_uses
 from distir.graph.nodes import (
     IF,
@@ -30,10 +31,20 @@ from distir.graph.nodes import (
     port,
     uses,
 )
+from distir.graph.phases import unrolled
 from distir.ops.analysis import ignores_by_products, is_paddle_collective
 from distir.runtime import dist_ops
-from distir.runtime.collectives import Request, comm_instruction
-from distir.runtime.kernels import CALLS, SEED, Env, Instruction, check_shape, kernel_instruction
+from distir.runtime.comm_ops import Asked, comm_instruction
+from distir.runtime.kernels import (
+    CALLS,
+    PROGRESS,
+    SEED,
+    Env,
+    Instruction,
+    check_shape,
+    failure,
+    kernel_instruction,
+)
 
 Watch = Callable[[int, Value, Any], None]
 """Is shown the rank, and each value as it is computed."""
@@ -61,18 +72,16 @@ class _Body(NamedTuple):
     leftovers: list[Value]
     last: LastUses
 
-    def run(self, env: Env, args: Sequence[Any] = ()) -> Generator[Request, Array, list[Any]]:
+    def run(self, env: Env, args: Sequence[Any] = ()) -> Generator[Asked, Any, list[Any]]:
         env.update(zip(self.args, args))
         for node, instruction, dead in self.instructions:
             try:
                 if (requests := instruction(env)) is not None:
                     yield from requests
-            except DistirError as error:
-                raise RunError(error.cause, error.location or node.location) from error
-            except MemoryError:
-                raise RunError(f"{node.name} ran out of memory", node.location) from None
             except Exception as error:
-                raise RunError(f"{node.name} failed: {error}", node.location) from error
+                raise failure(node, error) from error
+            if progress := env.get(PROGRESS):
+                progress()
             for value in dead:
                 del env[value]
         results = [env[value] for value in self.yields]
@@ -91,6 +100,7 @@ class Routine:
     """A block, ready to run on `rank` any number of times. An op without a kernel is refused here."""
 
     def __init__(self, block: Block, rank: int = 0, watch: Watch | None = None) -> None:
+        block = unrolled(block)
         self.block, self.rank, self._watch = block, rank, watch
         self._inputs = [node for node in block.nodes if node.name in INPUT_NAMES]
         self._outputs = [node for node in block.nodes if node.name in OUTPUT_NAMES]
@@ -113,7 +123,7 @@ class Routine:
             lambda node: [size_of(value) if value in last else 0 for value in leaves(node.results)],
         )
 
-    def start(self, feeds: Mapping[str, Array], seed: int = 0) -> Generator[Request, Array, Results]:
+    def start(self, feeds: Mapping[str, Array], seed: int = 0) -> Generator[Asked, Any, Results]:
         """Run on this rank's shards of the inputs."""
         env = {**self._constants, SEED: seed, CALLS: {}}
         for name, node, value in zip(self.input_names, self._inputs, self._body.args):
@@ -159,7 +169,7 @@ class Routine:
             self._constants[value] = array
 
     def _watched(self, instruction: Instruction, kept: set[Value]) -> Instruction:
-        def watched(env: Env) -> Generator[Request, Array, None]:
+        def watched(env: Env) -> Generator[Asked, Any, None]:
             yield from instruction(env) or ()
             assert self._watch
             for value in kept:
@@ -192,14 +202,14 @@ class Routine:
         bodies = [self._prepare(block, local) for block in node.blocks]
         run, operands, results = _CONTROL[node.name], leaves(node.operands), leaves(node.results)
 
-        def instruction(env: Env) -> Generator[Request, Array, None]:
+        def instruction(env: Env) -> Generator[Asked, Any, None]:
             arrays = yield from run(env, node, bodies, [env[value] for value in operands])
             env.update((value, array) for value, array in zip(results, arrays) if value in kept)
 
         return instruction
 
 
-_Flow = Generator[Request, Array, list[Any]]
+_Flow = Generator[Asked, Any, list[Any]]
 
 
 def _holds(condition: Any, node: Node) -> bool:

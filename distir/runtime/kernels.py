@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distir.dtypes import NARROW, Array, dtype_named
-from distir.errors import RunError
+from distir.errors import DistirError, RunError
 from distir.graph.nodes import Node, Slot, Value, leaves
 from distir.layout import Tensor
 from distir.ops.registry import lookup
@@ -16,7 +16,7 @@ from distir.runtime.shards import fits
 
 Env = dict[Any, Any]
 """The array of each live `Value`, and the entries below."""
-SEED, CALLS = "seed", "calls"
+SEED, CALLS, PROGRESS = "seed", "calls", "progress"
 
 Instruction = Callable[[Env], Generator[Any, Any, None] | None]
 """Runs one node. A instruction that may have to wait for other ranks returns a generator of requests."""
@@ -111,3 +111,11 @@ def check_shape(array: Array, declared: Tensor, node: Node) -> None:
             f"{node.name} gives shape {list(array.shape)}, but its result is declared as {declared}",
             node.location,
         )
+
+
+def failure(node: Node, error: Exception) -> RunError:
+    """What a node raised, as an error at its place."""
+    if isinstance(error, DistirError):
+        return RunError(error.cause, error.location or node.location)
+    cause = "ran out of memory" if isinstance(error, MemoryError) else f"failed: {error}"
+    return RunError(f"{node.name} {cause}", node.location)

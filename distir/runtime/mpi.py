@@ -1,9 +1,4 @@
-"""The MPI backend: one process a rank, with each request handed to MPI's own collectives.
-
-MPI only moves bytes. Its reductions round after each pair of terms and in an order of their own, may drop
-a NaN, and in Open MPI saturate small integers. So terms are brought together and reduced as the simulator
-reduces them, which gives the same bits.
-"""
+"""The MPI backend: one process a rank, with its requests answered as `mpi_wire.py` says."""
 
 import json
 import os
@@ -12,19 +7,20 @@ import sys
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from mpi4py import MPI
 from threadpoolctl import ThreadpoolController
 
-from distir.dtypes import Array, combined, dtype_named
+from distir.dtypes import Array, dtype_named
 from distir.errors import DistirError, Location, RunError
-from distir.layout import DYNAMIC, chunk
+from distir.layout import DYNAMIC
 from distir.runtime.collectives import NOTHING, Request, share_shapes
+from distir.runtime.comm_ops import Asked
 from distir.runtime.manifest import Port
 from distir.runtime.memory import Need, require_memory
+from distir.runtime.mpi_wire import FAILED, Blocking, Overlapping, spanned
 from distir.runtime.packing import Spans, bytes_of, parted
 from distir.runtime.rendezvous import on_rank
 from distir.runtime.shards import assemble, first_replicas
@@ -32,83 +28,10 @@ from distir.runtime.verify import PAIRWISE, CommSite, verify_comm_sites
 
 R = TypeVar("R")
 
-_DATA, _FAILED = 0, 1
-"""The tags of messages between two ranks."""
-_RING_BLOCK = 1 << 15
-"""MPICH's Allgatherv passes long shards round in blocks of this size. Sending each whole is faster."""
-_GATHERED_BYTES = 1 << 16
-"""Up to this many bytes of terms, an all-reduce is one all-gather, since latency outweighs the traffic."""
 _GRACE_SECONDS = 0.25
 """How long a failed rank listens for others that failed with it, and then lets its message drain."""
 _STRAGGLER_SECONDS = 5.0
 """How long it waits for another rank to end the job before it does so itself."""
-
-
-def _spanned(buffer: Array, spans: Spans) -> Any:
-    return [buffer, spans.counts, spans.starts, MPI.BYTE]
-
-
-@lru_cache(1024)
-def _even(count: int, members: int) -> Spans:
-    return Spans.consecutive([count] * members)
-
-
-def _all_gather(data: Array, reply: Array, spans: Spans, comm: MPI.Intracomm) -> None:
-    n, largest = len(spans.counts), max(spans.counts)
-    if spans == _even(largest, n):
-        comm.Allgather([data, MPI.BYTE], [reply, MPI.BYTE])
-    elif largest < _RING_BLOCK:
-        comm.Allgatherv([data, MPI.BYTE], _spanned(reply, spans))
-    else:
-        comm.Alltoallv(_spanned(data, Spans((data.size,) * n, (0,) * n, data.size)), _spanned(reply, spans))
-
-
-def _reduced(terms: Array, request: Request) -> Array:
-    """The reduction of a buffer that holds every member's term."""
-    rows = terms.view(request.dtype).reshape(len(request.group), -1) if terms.size else [terms]
-    return bytes_of(combined(list(rows), request.reduction))
-
-
-def _reduce_scatter(request: Request, spans: Spans, comm: MPI.Intracomm) -> Array:
-    arriving = _even(spans.counts[comm.rank], comm.size)
-    terms = np.empty(arriving.size, np.uint8)
-    comm.Alltoallv(_spanned(request.data, spans), _spanned(terms, arriving))
-    return _reduced(terms, request)
-
-
-@lru_cache(1024)
-def _shares(elements: int, item_size: int, members: int) -> Spans:
-    chunks = (chunk(0, elements, members, member) for member in range(members))
-    return Spans.consecutive([(stop - start) * item_size for start, stop in chunks])
-
-
-def _all_reduce(request: Request, comm: MPI.Intracomm) -> Array:
-    data, item_size, members = request.data, request.dtype.itemsize, len(request.group)
-    if data.size * members <= _GATHERED_BYTES:
-        terms = np.empty(data.size * members, np.uint8)
-        comm.Allgather([data, MPI.BYTE], [terms, MPI.BYTE])
-        return _reduced(terms, request)
-    spans, reply = _shares(data.size // item_size, item_size, members), np.empty(data.size, np.uint8)
-    _all_gather(_reduce_scatter(request, spans, comm), reply, spans, comm)
-    return reply
-
-
-def _answer(request: Request, comm: MPI.Intracomm) -> Array:
-    kind, data = request.kind, request.data
-    if kind == "all_reduce":
-        reply = _all_reduce(request, comm)
-    elif kind == "reduce_scatter":
-        reply = _reduce_scatter(request, request.sent, comm)
-    elif kind == "all_gather":
-        reply = np.empty(request.received.size, np.uint8)
-        _all_gather(data, reply, request.received, comm)
-    elif kind == "all_to_all":
-        reply = np.empty(request.received.size, np.uint8)
-        comm.Alltoallv(_spanned(data, request.sent), _spanned(reply, request.received))
-    else:
-        reply = data if comm.rank == request.root else np.empty(request.received.size, np.uint8)
-        comm.Bcast([reply, MPI.BYTE], request.root)
-    return reply
 
 
 def _explained(error: BaseException) -> DistirError:
@@ -131,6 +54,7 @@ class Job:
         self._groups: dict[tuple[int, ...], MPI.Intracomm] = {}
         self._ranks: tuple[int, ...] = ()
         self._processes: dict[int, int] = {}
+        self._transport: Blocking | Overlapping = Blocking(self._channel)
         self._faults = np.empty(2, np.int64)
         self._agreed: DistirError | None = None
         """The last error that every process raised."""
@@ -174,9 +98,9 @@ class Job:
             return []
         buffer = np.empty(spans.size, np.uint8)
         if root is None:
-            self._world.Allgatherv([data, MPI.BYTE], _spanned(buffer, spans))
+            self._world.Allgatherv([data, MPI.BYTE], spanned(buffer, spans))
         else:
-            self._world.Gatherv([data, MPI.BYTE], _spanned(buffer, spans), root)
+            self._world.Gatherv([data, MPI.BYTE], spanned(buffer, spans), root)
         return [json.loads(buffer[spans.of(process)].tobytes()) for process in range(len(counts))]
 
     def host(self, ranks: Sequence[int]) -> Sequence[int]:
@@ -191,13 +115,15 @@ class Job:
 
     def connect(self, comm_sites: Mapping[int, Sequence[CommSite]]) -> None:
         own = comm_sites[self._rank]
-        brief = [(group, terms, where and where[:3]) for group, terms, where in own]  # pir lines are long
+        # pir lines are long
+        brief = [(group, terms, where and where[:3], *rest) for group, terms, where, *rest in own]
         documents = self._share(brief, root=0)
         with self.together():
             verify_comm_sites(
                 {
                     rank: [
-                        CommSite(tuple(group), terms, _location(where)) for group, terms, where in document
+                        CommSite(tuple(group), terms, _location(where), *rest)
+                        for group, terms, where, *rest in document
                     ]
                     for rank, document in zip(self._ranks, documents)
                 }
@@ -212,25 +138,25 @@ class Job:
             members.Free()
         everyone.Free()
         self._groups[self._ranks] = self._world
+        overlaps = any(self._share(any(site.is_async for site in own), None))
+        self._transport = (Overlapping if overlaps else Blocking)(self._channel)
+
+    def _channel(self, request: Request) -> tuple[MPI.Intracomm, Sequence[int]]:
+        """The communicator for a request, and the place of each member in it."""
+        if request.kind == "send":
+            return self._world, [self._processes[rank] for rank in request.group]
+        return self._groups[request.group], range(len(request.group))
 
     def reserve(self, needs: Iterable[Need], shared: int) -> None:
         (need,) = needs
         require_memory(need.peak + need.inputs, self._neighbours)
 
-    def run(self, ranks: Mapping[int, Generator[Request, Array, R]]) -> dict[int, R]:
+    def run(self, ranks: Mapping[int, Generator[Asked, Any, R]]) -> dict[int, R]:
         return {self._rank: self._drive(ranks[self._rank])}
 
-    def _drive(self, talk: Generator[Request, Array, R]) -> R:
+    def _drive(self, talk: Generator[Asked, Any, R]) -> R:
         try:
-            request = next(talk)
-            while True:
-                sends = request.kind == "send"
-                reply = self._pass(request) if sends else _answer(request, self._groups[request.group])
-                del request  # its buffer need not outlive the collective
-                request = talk.send(reply)
-        except StopIteration as stop:
-            result: R = stop.value
-            return result
+            return self._transport.drive(talk)
         except BaseException as error:
             self.abandon(error)
             raise
@@ -240,15 +166,6 @@ class Job:
             self._end(128 + signal.SIGINT)
         if self._size > 1 and error is not self._agreed:
             self._abort(on_rank(_explained(error), self._rank))
-
-    def _pass(self, request: Request) -> Array:
-        sender, receiver = request.group
-        if self._rank == sender:
-            self._world.Send([request.data, MPI.BYTE], self._processes[receiver], _DATA)
-            return request.data
-        reply = np.empty(request.received.size, np.uint8)
-        self._world.Recv([reply, MPI.BYTE], self._processes[sender], _DATA)
-        return reply
 
     def gather(self, name: str, port: Port, pieces: Mapping[int, Array], everywhere: bool) -> Array | None:
         takers = self._ranks if everywhere else self._ranks[:1]
@@ -286,7 +203,7 @@ class Job:
         speaks = not self._failed_among(range(world.size))
         if speaks:
             others = [process for process in range(world.size) if process != world.rank]
-            notices = [world.Isend([NOTHING, MPI.BYTE], process, _FAILED) for process in others]
+            notices = [world.Isend([NOTHING, MPI.BYTE], process, FAILED) for process in others]
             speaks = not self._failed_among(range(world.rank), _GRACE_SECONDS)
             MPI.Request.Testall(notices)
         if not speaks:
@@ -299,9 +216,9 @@ class Job:
         """Listen for a while, which also moves our own notices along."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
-            self._world.Iprobe(MPI.ANY_SOURCE, _FAILED)
+            self._world.Iprobe(MPI.ANY_SOURCE, FAILED)
             time.sleep(0.002)
-        return any(self._world.Iprobe(process, _FAILED) for process in processes)
+        return any(self._world.Iprobe(process, FAILED) for process in processes)
 
     def _end(self, status: int) -> NoReturn:
         with suppress(OSError):

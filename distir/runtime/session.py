@@ -15,7 +15,7 @@ from distir.arguments import as_flag
 from distir.dtypes import Array, dtype_named
 from distir.errors import RunError
 from distir.graph.nodes import Block
-from distir.runtime.collectives import Request
+from distir.runtime.comm_ops import Asked
 from distir.runtime.feeding import Source, checked, cut, dynamic_extent, listed
 from distir.runtime.interpreter import Results, Routine, Watch, quietly
 from distir.runtime.manifest import Port
@@ -52,7 +52,7 @@ class Backend(Protocol):
     def reserve(self, needs: Iterable[Need], shared: int) -> None:
         """Refuse a run that cannot fit. `shared` is the size of the global inputs."""
 
-    def run(self, ranks: Mapping[int, Generator[Request, Array, R]]) -> dict[int, R]: ...
+    def run(self, ranks: Mapping[int, Generator[Asked, Any, R]]) -> dict[int, R]: ...
 
     def gather(
         self, name: str, port: Port, pieces: Mapping[int, Array], everywhere: bool
@@ -204,7 +204,7 @@ class Session:
 
     def _start(
         self, routine: Routine, shards: Mapping[int, Mapping[str, Array]], seed: int
-    ) -> Generator[Request, Array, Results]:
+    ) -> Generator[Asked, Any, Results]:
         """A rank's run. Its arguments are checked as part of it, so that a fault ends the other ranks too."""
         rank = routine.rank
         if not isinstance(seed, Integral):

@@ -12,6 +12,7 @@ from distir.dtypes import Array, combined
 from distir.errors import Location
 from distir.planning.cost import ring_bytes
 from distir.runtime.collectives import Request
+from distir.runtime.comm_ops import Asked
 from distir.runtime.manifest import Port
 from distir.runtime.memory import Need, require_memory
 from distir.runtime.packing import bytes_of
@@ -78,7 +79,7 @@ class Simulator:
         peaks, waits, _ = zip(*needs)
         require_memory(shared + max(*peaks, sum(waits)))
 
-    def run(self, ranks: Mapping[int, Generator[Request, Array, R]]) -> dict[int, R]:
+    def run(self, ranks: Mapping[int, Generator[Asked, Any, R]]) -> dict[int, R]:
         return run_together(ranks, self._meet, _describe)
 
     def gather(self, name: str, port: Port, pieces: Mapping[int, Array], everywhere: bool) -> Array | None:

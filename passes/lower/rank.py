@@ -7,14 +7,18 @@ from typing import Any
 
 from distir.errors import CompileError
 from distir.graph.nodes import (
+    ASYNC,
     DATA,
     DIST_RESHAPE,
     FROM_LOCAL,
+    MICRO_BATCHES,
     REINTERPRETING,
     RESHARD,
     SHARD_TENSOR,
     STEP,
+    TASK,
     TO_LOCAL,
+    WAIT,
     Block,
     Node,
     Value,
@@ -22,6 +26,7 @@ from distir.graph.nodes import (
     leaves,
     pruned,
 )
+from distir.graph.phases import tasks_of
 from distir.layout import DYNAMIC, Layout, Mesh, Tensor
 from distir.layout.tensor import shapes_agree
 from distir.ops.analysis import call_of, infer, rule_of
@@ -57,6 +62,7 @@ class Lowering:
         self._steps: dict[tuple[Any, ...], tuple[LocalStep | None, StepAttrs]] = {}
         self._splices: dict[tuple[SplitSplice, float], StepAttrs] = {}
         self._superseded: set[Value] = set()
+        self._in_flight: set[Value] = set()
         self._sizes = DynamicSizes()
         self._any_dynamic = False
         nodes = pruned(self._block(boxed).nodes, (), self._is_superseded)
@@ -89,6 +95,10 @@ class Lowering:
                 self._guard(node, guarded, nodes)
             if node.name == STEP:
                 self._step(node, nodes)
+            elif node.name == WAIT:
+                self._wait(node, nodes)
+            elif node.name == MICRO_BATCHES:
+                self._loop(node, nodes)
             elif node.name in (RESHARD, SHARD_TENSOR):
                 raise CompileError(f"{node.name} cannot be lowered: run dist-box first", node.location)
             elif node.name in REINTERPRETING or node.name in (TO_LOCAL, FROM_LOCAL):
@@ -104,6 +114,31 @@ class Lowering:
             else:
                 self._compute(node, nodes)
         return Block(nodes, args, self._here(block.yields))
+
+    def _loop(self, node: Node, nodes: list[Node]) -> None:
+        """The loop over micro-batches, with just those tasks in which the rank has something to do."""
+        (body,), attrs = node.blocks, dict(node.attrs)
+        lowered = (self._block(Block(task)).nodes for task in tasks_of(body))
+        tasks = {at: task for at, task in enumerate(lowered) if task}
+        if not tasks:
+            return
+        if (order := attrs.pop("order", ())) and len(tasks) > 1:
+            numbers = {old: new for new, old in enumerate(tasks)}
+            attrs["order"] = tuple(numbers[task] for task in order if task in numbers)
+        local = Block(yields=self._here(body.yields))
+        for task in tasks.values():
+            local.nodes += [Node(TASK, [], [], {}), *task] if "order" in attrs else task
+        results = [self._define(value) for value in leaves(node.results) if self._is_here(value)]
+        nodes.append(Node(node.name, [], results, attrs, None, None, node.location, [local]))
+
+    def _wait(self, node: Node, nodes: list[Node]) -> None:
+        """A rank waits only for what it receives."""
+        pairs = [pair for pair in zip(leaves(node.operands), leaves(node.results)) if self._is_here(pair[1])]
+        self._values.update((new, self._values[old]) for old, new in pairs)
+        if pairs := [(old, new) for old, new in pairs if old in self._in_flight]:
+            operands = [self._values[old] for old, _ in pairs]
+            results = [self._define(new) for _, new in pairs]
+            nodes.append(Node(WAIT, operands, results, {}, location=node.location))
 
     def _guard(self, node: Node, guarded: set[frozenset[Size]], nodes: list[Node]) -> None:
         """A dynamic size may turn out to be 1, and shards of it would then broadcast wrongly."""
@@ -166,8 +201,9 @@ class Lowering:
         pairs = steps_of(node)
         steps, tensors = [step for step, _ in pairs], [tensor for _, tensor in pairs]
         operands, results = leaves(node.operands), leaves(node.results)
-        if (key := tuple(pairs)) not in self._steps:
-            self._steps[key] = local_step(steps, tensors, self.rank), partial(_step_attrs, steps, tensors)
+        if (key := (*pairs, is_async := bool(node.attrs.get(ASYNC)))) not in self._steps:
+            find = partial(_action, steps, tensors, is_async)
+            self._steps[key] = find(self.rank), partial(_step_attrs, find)
         action, attrs = self._steps[key]
         if action is None or not action.gives:
             self._values.update(
@@ -181,6 +217,8 @@ class Lowering:
         given = list(map(self._define, results)) if action.gives else []
         nodes.append(Node(action.name, taken, given, action.attrs, None, None, node.location))
         self.by_rank[nodes[-1]] = attrs
+        if ASYNC in action.attrs:
+            self._in_flight.update(results)
 
     def _reinterpret(self, node: Node, nodes: list[Node]) -> None:
         """The rank's shard stays as it is, but for the shape that a `dist_reshape` gives it."""
@@ -208,8 +246,15 @@ class Lowering:
             )
 
 
-def _step_attrs(steps: Sequence[Step], tensors: Sequence[Tensor], rank: int) -> Mapping[str, Any]:
+def _action(steps: Sequence[Step], tensors: Sequence[Tensor], is_async: bool, rank: int) -> LocalStep | None:
     action = local_step(steps, tensors, rank)
+    if is_async and action and action.name.startswith("comm."):
+        return action._replace(attrs=action.attrs | {ASYNC: True})
+    return action
+
+
+def _step_attrs(find: Callable[[int], LocalStep | None], rank: int) -> Mapping[str, Any]:
+    action = find(rank)
     assert action is not None  # ranks on the same meshes run the same op
     return action.attrs
 

@@ -22,12 +22,14 @@ from distir.dialects.syntax.lines import EXTENT, HEAD, Tail, read_tail
 from distir.dialects.types import NULL_TYPE, type_text
 from distir.dialects.xdsl_internals import fill_block, set_type, type_of
 from distir.errors import FormatError, Location
-from distir.graph.nodes import KEYWORD, WHILE
+from distir.graph.nodes import ASYNC, KEYWORD, TASK, WAIT, WHILE
 from distir.limits import MAX_FILE_BYTES, MAX_NESTING, MAX_OPS
 from distir.support import paused_gc
 
 _UNTYPED = NoneType()
 """Stands in where the text defines a value without its type, until a use gives that."""
+_PLACED = (YieldOp.name, TASK, WAIT)
+"""The ops whose verifiers also look at where they stand, as those of async ops do."""
 
 _OP_LINE = re.compile(r'[ \t]*+(?:\([^()\n]*+\)\s*+=\s*+"|\^kw:)')
 _OPENING = re.compile(r"[ \t]*+\{\s*+(?://.*)?|(?![ \t]*+//).*\{\s*+")
@@ -146,8 +148,8 @@ class _Parser:
                         new(Location, (filename, index + 1, head.start(1), line)),
                     )
                     if op.name in DEFINED:
-                        # A terminator's verifier also looks at where it stands.
-                        self.unverified.setdefault(op if type(op) is YieldOp else (name, rest), op)
+                        is_placed = op.name in _PLACED or ASYNC in op.attributes
+                        self.unverified.setdefault(op if is_placed else (name, rest), op)
                     continue
             resume = self.read_other(index, offset)
             if not self.scopes:

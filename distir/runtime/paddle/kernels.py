@@ -15,12 +15,14 @@ from distir.graph.nodes import (
     FETCH,
     INPUT_NAMES,
     OUTPUT_NAMES,
+    WAIT,
     Block,
     Node,
     Value,
     leaves,
     uses,
 )
+from distir.graph.phases import unrolled
 from distir.layout import DYNAMIC
 from distir.ops.entry import Aliasing, OpDef
 from distir.ops.registry import lookup
@@ -41,7 +43,7 @@ def with_paddle_kernels(block: Block, kinds: AttributeKinds | None = None) -> Bl
     `kinds` are by default learnt from the ops that the nodes stem from.
     """
     import_paddle()
-    return _segmented(block, learn_kinds(block) if kinds is None else kinds)
+    return _segmented(unrolled(block), learn_kinds(block) if kinds is None else kinds)
 
 
 def _segmented(block: Block, kinds: AttributeKinds) -> Block:
@@ -68,8 +70,8 @@ def _segmented(block: Block, kinds: AttributeKinds) -> Block:
             run[node] = attributes
             made.update(dict.fromkeys(leaves(node.results)))
             continue
-        # A node that does not need the open run goes before it, and so leaves it whole.
-        if any(value in made for value in uses(node)):
+        # A node that does not need the open run goes before it, and so leaves it whole. A wait stays late.
+        if node.name == WAIT or any(value in made for value in uses(node)):
             close()
         nodes.append(
             replace(node, blocks=[_segmented(inner, kinds) for inner in node.blocks]) if node.blocks else node
