@@ -16,6 +16,7 @@ from distir.dtypes import Array
 from distir.errors import RunError
 from distir.graph.liveness import Footprint, LastUses, footprints, freed_by, last_uses
 from distir.graph.nodes import (
+    ASYNC,
     IF,
     INPUT_NAMES,
     OUTPUT_NAMES,
@@ -150,7 +151,9 @@ class Routine:
             if not ignores_by_products(node):
                 self._read.update(uses(node))
             instruction = self._instruction(node, kept, local)
-            instructions.append((node, self._watched(instruction, kept) if self._watch else instruction))
+            if self._watch and not node.attrs.get(ASYNC):  # its wait is watched instead
+                instruction = self._watched(instruction, kept)
+            instructions.append((node, instruction))
         constants = self._constants
         flat = [
             (node, instruction, [value for value in freed_by(node, last) if value not in constants])

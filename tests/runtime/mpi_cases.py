@@ -4,12 +4,14 @@ import gc
 import os
 import signal
 import sys
+import weakref
 
 import numpy as np
 import pytest
 from mpi4py import MPI
 from resharding import compile_reshard
-from runtime.programs import by_hand, comm, mlp, mlp_inputs, mlp_output, nested_flow, numbers, planned
+from runtime.programs import by_hand, comm, like, mlp, mlp_inputs, mlp_output, nested_flow, numbers, planned
+from runtime.schedules import Boxed, one_f_one_b, overlapped, pipeline, pipeline_inputs, resharded
 from threadpoolctl import threadpool_info
 
 import distir
@@ -121,6 +123,59 @@ def dropped_sessions():
     communicators = list(session._backend._groups.values())
     del session
     assert len(communicators) > 1 and all(each == MPI.COMM_NULL for each in communicators)
+
+
+def schedules():
+    """The long messages are not buffered, and their all-reduce takes two rounds."""
+    for batch, rows, width in (12, 12, 3), (-1, 7, 3), (12, 12, 20001), (-1, 2, 20001):
+        same_as_simulated(Boxed(pipeline(batch, 3, one_f_one_b(3), width)), pipeline_inputs(rows, width))
+    for old_mesh, old, new_mesh, new in RESHARDS:
+        source, target = parse_layout(old, old_mesh, 2), parse_layout(new, new_mesh, 2)
+        for shape in (5, 9000), (-1, 3):
+            inputs = {f"x{at}": numbers(5, shape[1], seed=at) for at in (0, 1)}
+            same_as_simulated(Boxed(overlapped(resharded(Tensor(shape), source, target))), inputs)
+    second_round_while_blocked()
+    sender_goes_on()
+
+
+def second_round_while_blocked():
+    """Rank 1 can send only after its wait, for which rank 0 must reduce its share while it is receiving."""
+    total = comm("all_reduce", group=(0, 1), reduce="sum", **{"async": True})
+    ranks = {1: [total, comm("wait"), comm("send", gives=False, peer=0)], 2: [], 3: []}
+    program = by_hand({0: [total, comm("wait")], **ranks}, shape=(50_000,))
+    graphs = {rank: program.graph(rank) for rank in range(4)}
+    graphs[0].nodes.insert(2, Node("comm.recv", [], [like(graphs[0].nodes[0].results[0])], {"peer": 1}))
+    same_as_simulated(program._replace(graph=graphs.get), {"x": numbers(200_000)})
+
+
+def sender_goes_on():
+    """The receiver starts only when the sender is past its send, whose buffer then goes once it is read."""
+    world, sent = MPI.COMM_WORLD, []
+    send, receive = comm("send", gives=False, peer=1, **{"async": True}), comm("recv", takes=False, peer=0)
+    program = by_hand({0: [send], 1: [receive], 2: [], 3: []}, shape=(1 << 20,))
+    nodes = program.graph(PROCESS).nodes
+
+    def fresh():
+        sent.append(weakref.ref(array := np.ones(1 << 20, np.float32)))
+        return array
+
+    def step(kernel, *results):
+        return Node("test.step", [], results, {"kernel": kernel})
+
+    if PROCESS == 0:
+        nodes[1].operands = [made := like(nodes[0].results[0])]
+        nodes[1:2] = [step(fresh, made), nodes[1], step(lambda: world.send(sent[0]() is not None, 1))]
+        nodes[4:4] = [step(lambda: world.recv(source=1)), *[step(lambda: None)] * 9]
+        nodes.insert(-1, step(lambda: sent.append(sent[0]() is None)))
+    elif PROCESS == 1:
+        nodes[1:2] = [
+            step(lambda: sent.append(world.recv(source=0))),
+            nodes[1],
+            step(lambda: world.send(0, 0)),
+        ]
+    program = program._replace(graph=lambda _: Block(nodes))
+    y = distir.run(program, {"x": np.zeros(4 << 20)}, backend="mpi", everywhere=True)["y"]
+    assert y.reshape(4, -1).min(1).tolist() == [0, 1, 0, 0] and (PROCESS > 1 or sent[-1] is True)
 
 
 def killed_rank():

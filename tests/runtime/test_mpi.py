@@ -37,8 +37,9 @@ def job(tmp_path):
     return run
 
 
-def test_collectives_and_sessions_match_the_simulator():
-    done = case("right_results")
+@pytest.mark.parametrize("name", ["right_results", "schedules"])
+def test_collectives_and_sessions_match_the_simulator(name):
+    done = case(name)
     assert (done.returncode, done.stdout.count("done")) == (0, 4), done.stderr
 
 
