@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from distir.convert.builder import Builder as Builder
     from distir.errors import DistirError as DistirError
     from distir.formats.arrays import read_arrays as read_arrays
-    from distir.formats.cluster import load_cluster as load_cluster
     from distir.formats.loading import load as load
     from distir.formats.mlir import to_mlir as to_mlir
     from distir.formats.paddle.live import from_paddle as from_paddle
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
     from distir.passes.explain import explain as explain  # type: ignore[import-not-found, unused-ignore]
     from distir.planning.cost import CostModel as CostModel
     from distir.planning.reshard import plan_reshard as plan_reshard
+    from distir.runtime.local import load_cluster as load_cluster
     from distir.runtime.session import Session as Session
     from distir.runtime.session import run as run
 
@@ -44,7 +44,7 @@ _HOMES = {
     "register_op": "ops.registry",
     "check_op": "passes.driver.check_op",
     "from_paddle": "formats.paddle.live",
-    "load_cluster": "formats.cluster",
+    "load_cluster": "runtime.local",
     "load": "formats.loading",
     "parse": "formats.pir",
     "to_mlir": "formats.mlir",

@@ -154,7 +154,7 @@ class SearchPass(CostedPass, ABC):
         cost = self.cost(program)
         cluster = cost.topology.cluster if isinstance(cost.topology, Topology) else None
         if self.cluster is not None:
-            from distir.formats.cluster import load_cluster
+            from distir.runtime.local import load_cluster
 
             cluster = load_cluster(self.cluster)
         memory = stored_size(program, MEMORY) if self.memory is None else parse_bytes(self.memory)

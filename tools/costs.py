@@ -1,7 +1,7 @@
 """The options that set the cost model."""
 
 import argparse
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from distir.planning.cost import CostModel
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default = getattr(CostModel, name)
         shown = "no limit" if default is None else f"{default:g}"
         option = f"--{name.replace('_', '-')}"
-        group.add_argument(option, type=float, default=default, metavar="N", help=f"{meaning} ({shown})")
+        group.add_argument(option, type=float, metavar="N", help=f"{meaning} ({shown})")
     group.add_argument(
         "--cluster",
         help="a line such as h100,machines=4 or machines=4,devices=8,flops=600e12,memory=80GB,"
@@ -34,14 +34,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def cost_model(args: argparse.Namespace) -> CostModel:
     """The cost model that the options give."""
-    return CostModel(**{name: getattr(args, name) for name in _FIGURES})
+    return CostModel(**_given(args))
+
+
+def _given(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in _FIGURES if getattr(args, name) is not None}
+
+
+def measure_job(args: argparse.Namespace, by_default: bool) -> CostModel | None:
+    """In an MPI job, measure the machine if the options name it or, `by_default`, name no costs.
+
+    All processes take part, so this must come before anything that can fail in only some. The result is
+    the cost model that stands in for the options, if any does.
+    """
+    from distir.formats.cluster_line import is_local
+    from distir.runtime.local import is_in_job, this_machine
+
+    if not is_in_job():
+        return None
+    if args.cluster and is_local(args.cluster):
+        this_machine()
+    return this_machine().flat() if by_default and not (args.cluster or _given(args)) else None
 
 
 def cluster(args: argparse.Namespace) -> "Cluster | None":
     """The cluster of --cluster, if there is one."""
     if not args.cluster:
         return None
-    from distir.formats.cluster import load_cluster
+    from distir.runtime.local import load_cluster
 
     return load_cluster(args.cluster)
 

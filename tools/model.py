@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from distir.errors import LayoutError, printable
+from distir.planning.cost import CostModel
 from distir.support import check_target, protect
 
 from . import costs
@@ -82,12 +83,12 @@ def is_sharded(args: argparse.Namespace, module: "ModuleOp") -> bool:
     return any(tensor and tensor[1] for tensor in described)
 
 
-def compile_model(args: argparse.Namespace, module: "ModuleOp") -> "Plan":
-    """The plan for a module, under the options."""
+def compile_model(args: argparse.Namespace, module: "ModuleOp", cost: CostModel | None = None) -> "Plan":
+    """The plan for a module, under the options. A `cost` stands in for their figures."""
 
     from distir.passes import parse_sizes, partition
 
-    cost, cluster = costs.cost_model(args), costs.cluster(args)
+    cost, cluster = cost or costs.cost_model(args), costs.cluster(args)
     return partition(
         module,
         cost,

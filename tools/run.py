@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from distir.errors import RunError
+from distir.planning.cost import CostModel
 from distir.support import check_target, is_same_file, protect, uninterrupted
 
-from . import arrays, model
+from . import arrays, costs, model
 from .exits import unwinding
 
 if TYPE_CHECKING:
@@ -64,10 +65,14 @@ def _run(args: argparse.Namespace, backend: "Backend") -> None:
     from distir.formats.arrays import staged_arrays
     from distir.runtime.session import Session
 
+    cost = None
+    if args.backend == "mpi" and not os.path.isdir(args.model):
+        # The layouts of shard files must be the same in every run, which measured figures are not.
+        cost = costs.measure_job(args, by_default=not args.shards)
     with backend.together():
         if backend.leads or args.shards:
             check_target(args.outputs)
-        program, inputs = _program(args), arrays.given_inputs(args)
+        program, inputs = _program(args, cost), arrays.given_inputs(args)
         if backend.leads:
             _check_outputs(args, program.manifest)
     target, session = Path(args.outputs), Session(program, backend=backend, kernels=args.kernels)
@@ -142,7 +147,7 @@ def _remove_other_shards(args: argparse.Namespace, ranks: Collection[int]) -> No
             path.unlink()
 
 
-def _program(args: argparse.Namespace) -> "Program":
+def _program(args: argparse.Namespace, cost: CostModel | None) -> "Program":
     from distir.convert.from_xdsl import read
     from distir.runtime.program import parameter_names, program_of
 
@@ -154,7 +159,7 @@ def _program(args: argparse.Namespace) -> "Program":
         raise RunError("under MPI only one process gets stdin, so the model must be a file")
     module = model.load_model(args)
     if model.is_sharded(args, module):
-        plan = model.compile_model(args, module)
+        plan = model.compile_model(args, module, cost)
         program, source = program_of(plan), plan.source
     else:
         program = program_of(source := read(module))

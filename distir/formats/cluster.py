@@ -11,7 +11,7 @@ from typing import Any
 from distir.arguments import as_path
 from distir.errors import FormatError, LayoutError
 from distir.formats.cluster_json import parse_cluster
-from distir.formats.cluster_line import is_line, parse_line, spell_line
+from distir.formats.cluster_line import Measure, is_line, parse_line, spell_line
 from distir.planning.cluster import Cluster, DeviceMesh, Mapper
 from distir.planning.topology import Topology
 from distir.support import read_bytes
@@ -25,12 +25,15 @@ _LINE_PREFIX = "distir:"
 ClusterLike = Cluster | Mapping[str, Any] | str | os.PathLike[str]
 
 
-def load_cluster(path: ClusterLike) -> Cluster:
-    """The cluster in a file, in a dict of what Paddle's JSON would hold, or in a line: `h100,machines=4`."""
+def load_cluster(path: ClusterLike, measure: Measure | None = None) -> Cluster:
+    """The cluster in a file, in a dict of what Paddle's JSON would hold, or in a line: `h100,machines=4`.
+
+    `measure` gives the figures of the preset `local`.
+    """
     if isinstance(path, Cluster):
         return path
     if isinstance(path, str) and not names_file(path):
-        return Cluster.of(parse_line(path))
+        return Cluster.of(parse_line(path, measure))
     if isinstance(path, Mapping):
         data, path = _as_json(path), "<cluster>"
     else:

@@ -1,7 +1,7 @@
 """A cluster in one line: `machines=32,devices=8,flops=600e12`, or a preset, as in `h100,machines=32`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 
 from distir.arguments import parse_bytes
@@ -13,22 +13,37 @@ PRESETS: Mapping[str, Machines] = {
     "h100": Machines(devices=8, flops=600e12, memory=80e9, memory_bandwidth=3e12, intra=370e9, inter=45e9),
 }
 """One machine of each kind, at the rates that it sustains."""
+LOCAL = "local"
+"""The preset that is measured. Only the runtime can do that, so it hands in a `Measure`."""
+Measure = Callable[[], Machines]
 
 _FIELDS = [field.name for field in fields(Machines)]
 _LATENCIES = ("intra_latency", "inter_latency")
+_IN_BYTES = ("memory", "memory_bandwidth", "intra", "inter")
+_WANTED = {
+    "machines": "a whole number",
+    "devices": "a whole number",
+    "memory": "a size such as 80GB",
+    "overlap": "0 or 1",
+}
 _FLAGS = {"0": False, "false": False, "1": True, "true": True}
 
 
 def is_line(text: str) -> bool:
     """Whether text looks like a line rather than a path."""
-    return text.strip().lower() in PRESETS or bool(re.match(r"\s*\w+\s*[=,]", text))
+    return bool(re.match(r"\s*\w+\s*(=|,|$)", text))
 
 
-def parse_line(text: str) -> Machines:
+def is_local(text: str) -> bool:
+    """Whether a line starts with the preset that is measured."""
+    return text.partition(",")[0].strip().lower() == LOCAL
+
+
+def parse_line(text: str, measure: Measure | None = None) -> Machines:
     """The machines that a line describes."""
     words = [word.strip() for word in text.lower().split(",")]
     try:
-        preset = None if "=" in words[0] else _preset(words.pop(0))
+        preset = None if "=" in words[0] else _preset(words.pop(0), measure)
         given: dict[str, float] = {}
         for name, _, value in (map(str.strip, word.partition("=")) for word in words):
             if name in given:
@@ -54,9 +69,12 @@ def _spelled(figure: float) -> str:
     return short if float(short) == figure else repr(float(figure))
 
 
-def _preset(name: str) -> Machines:
+def _preset(name: str, measure: Measure | None) -> Machines:
+    if name == LOCAL and measure:
+        return measure()
     if name not in PRESETS:
-        raise LayoutError(f"{name!r:.40} is neither NAME=VALUE nor a preset ({', '.join(PRESETS)})")
+        known = [*PRESETS, LOCAL] if measure else PRESETS
+        raise LayoutError(f"{name!r:.40} is not a file, NAME=VALUE or a preset ({', '.join(known)})")
     return PRESETS[name]
 
 
@@ -68,8 +86,6 @@ def _figure(name: str, value: str) -> float:
             return _FLAGS[value]
         if name in ("machines", "devices"):
             return int(value)
-        return parse_bytes(value) if value.endswith("b") and name != "flops" else float(value)
+        return parse_bytes(value) if name in _IN_BYTES and value.endswith(tuple("bkmgti")) else float(value)
     except (KeyError, ValueError, FormatError):
-        wanted = {"overlap": "0 or 1", "machines": "a whole number", "devices": "a whole number"}
-        wanted["memory"] = "a size such as 80GB"
-        raise LayoutError(f"{name} must be {wanted.get(name, 'a number')}, not {value!r:.40}") from None
+        raise LayoutError(f"{name} must be {_WANTED.get(name, 'a number')}, not {value!r:.40}") from None

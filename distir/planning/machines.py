@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from distir.errors import LayoutError
 from distir.limits import MAX_RANKS
+from distir.planning.cost import CostModel
 
 _MAY_BE_ZERO = ("intra_latency", "inter_latency", "op_seconds")
 
@@ -42,3 +44,16 @@ class Machines:
     @property
     def size(self) -> int:
         return self.machines * self.devices
+
+    def flat(self) -> CostModel:
+        """These figures as a model in which every link is like the slowest, and no memory is bounded."""
+        is_one = self.machines == 1
+        figures = {
+            "latency": self.intra_latency if is_one else self.inter_latency,
+            "bandwidth": self.intra if is_one else self.inter,
+            "flops": self.flops,
+            "memory_bandwidth": self.memory_bandwidth,
+            "op_seconds": self.op_seconds,
+        }
+        stated: dict[str, Any] = {name: figure for name, figure in figures.items() if figure is not None}
+        return CostModel(**stated, overlap=self.overlap)

@@ -46,7 +46,7 @@ def partition(
         size={} if size is None else size,
     )
     if cluster is not None:
-        from distir.formats.cluster import load_cluster
+        from distir.runtime.local import load_cluster
 
         options = replace(options, cluster=load_cluster(cluster))
     return propagate(read(module), options)

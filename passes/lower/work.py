@@ -37,7 +37,7 @@ class Work:
 
     def seconds(self, cost: CostModel, rate: float) -> float:
         """The time of the work on a device that does `rate` flops."""
-        if cost.memory_bandwidth is None:
+        if cost.memory_bandwidth is None and not cost.op_seconds:
             return self.flops / rate
         return sum(cost.work_seconds(rate, *op) * count for op, count in self._ops.items())
 
