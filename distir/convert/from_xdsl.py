@@ -377,6 +377,7 @@ class _Reader:
             if node.name in LOOPS:
                 block.args += (carried := list(map(_unknown, changed)))
                 self.aliases.successor.update(zip(changed, carried))
+                self.corrections.carry([*leaves(node.operands), *changed][::-1], block.args[::-1])
             self.fill(block, body.ops).yields += map(self.aliases.latest, changed)
             for value in changed:
                 self.aliases.successor.pop(value, None)
@@ -389,6 +390,7 @@ class _Reader:
         for block in blocks:
             if len(ControlFlow(node).yielded(block)) != len(node.results):
                 raise CompileError(f"a block of {node.name} yields {len(block.yields)} values")
+            self.corrections.carry(ControlFlow(node).yielded(block), leaves(node.results))
         if node.name == SCF_IF:
             self.check_edges(node)
 

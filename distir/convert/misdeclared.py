@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from distir.graph.nodes import Node, Value, leaves
 from distir.layout import DYNAMIC, Shape
-from distir.ops.analysis import call_of, implied_shapes
+from distir.ops.analysis import call_of, implied_shapes, infer, rule_of
+from distir.ops.entry import OpDef
 from distir.ops.registry import lookup
 
 
@@ -14,16 +15,45 @@ class Corrections:
     def __init__(self) -> None:
         self._declared: dict[Value, Shape] = {}
         """The former shape of each value that was retyped."""
+        self._ranks: dict[Value, int] = {}
+        """How many dimensions the elements of each tensor array have."""
+
+    def carry(self, sources: Sequence[Value], carried: Sequence[Value]) -> None:
+        """Note the names under which some values enter or leave a block."""
+        self._ranks.update(
+            (new, self._ranks[old]) for old, new in zip(sources, carried) if old in self._ranks
+        )
 
     def follow(self, node: Node) -> None:
+        entry = lookup(node.name)
+        if entry and (self._ranks or entry.stores is not None):
+            self._follow_arrays(node, entry)
         if self._declared and (changed := [v for v in leaves(node.operands) if v in self._declared]):
             self._propagate(node, changed)
-        elif (entry := lookup(node.name)) and entry.corrected:
+        elif entry and entry.corrected:
             for value, shape in zip(leaves(node.results), entry.corrected(call_of(node))):
                 self._retype(value, shape or value.shape)
 
+    def _follow_arrays(self, node: Node, entry: OpDef) -> None:
+        """Paddle may declare an element of a tensor array with another number of dimensions than it has."""
+        operands, results = leaves(node.operands), leaves(node.results)
+        known = (self._ranks[value] for value in operands if value in self._ranks)
+        stored = [] if entry.stores is None else operands[entry.stores : entry.stores + 1]
+        if (rank := stored[0].ndim if stored else next(known, None)) is not None:
+            self._ranks.update((value, rank) for value in results if value.opaque)
+            added = entry.loads(node.attrs) if entry.loads else {}
+            for at, value in enumerate(results):
+                if at in added and value.ndim != rank + added[at] and not value.layout:
+                    self._retype(value, (DYNAMIC,) * (rank + added[at]))
+
     def _propagate(self, node: Node, changed: list[Value]) -> None:
-        implied = dict(zip(leaves(node.results), implied_shapes(call_of(node))))
+        call = call_of(node)
+        if any(value.ndim != len(self._declared[value]) for value in changed) and (rule := rule_of(call)):
+            for slot, tensors in zip(node.results, infer(call, rule)):
+                for value, tensor in zip(leaves([slot]), leaves([tensors])):
+                    self._retype(value, tensor.shape)
+            return
+        implied = dict(zip(leaves(node.results), implied_shapes(call)))
         # With no rule to ask, a result that was declared like an operand stays like it.
         successors = {self._declared[value]: value.shape for value in changed}
         for value in leaves(node.results):

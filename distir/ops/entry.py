@@ -70,6 +70,11 @@ class OpDef:
     random: bool | Callable[[Mapping[str, Any]], bool] = False
     """Whether the op draws from a generator that distir does not control, so that replicas would differ;
     or that as a function of the attributes."""
+    stores: int | None = None
+    """The operand that the op puts into a tensor array."""
+    loads: Callable[[Mapping[str, Any]], Mapping[int, int]] | None = None
+    """From the attributes, the results that are made of a tensor array's elements, and how many dimensions
+    each adds."""
     stateful: bool = False
     """Whether the op changes or reads an object, such as a stack, that other ops change. It must run, and in
     its order among them."""

@@ -1,7 +1,7 @@
 """Assignment to a slice."""
 
 import numpy as np
-from ops.harness import check, example, floats, on_each
+from ops.harness import check, check_gradient, example, floats, gradient, on_each
 
 
 def assigned(index, value=None):
@@ -33,6 +33,11 @@ EXAMPLES = [
     with_tensor((1, 1, 2, 5), [(2,), (3,), (1,)], np.s_[..., 2], axes=(2,), decrease_axes=(2,)),
     with_constant(1.5, [(3, 0), (0, 2), (-1, 1)], np.s_[:, 3:0:-1, :2], axes=(1, 2)),
     with_constant([1.0, -2.0, 3.0, -4.0], [(1,), (2,), (1,)], np.s_[1], axes=(0,), decrease_axes=(0,)),
+    example("set_value_grad", floats(2, 5), expect=lambda dout: dout),
 ]
 
 test_every_split_matches_one_device = on_each(EXAMPLES, check)
+test_gradients_match_central_differences = on_each(
+    [gradient(case, "x1 g0 x2 x3 x4", "x0 x1") for case in EXAMPLES if case.name == "set_value_with_tensor"],
+    check_gradient,
+)

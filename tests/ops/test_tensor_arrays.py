@@ -4,7 +4,12 @@ from ops.harness import EXAMPLED, floats
 
 import distir
 
-EXAMPLED.update(f"pd_op.{name}" for name in ("create_array", "array_write_", "array_read", "array_length"))
+# No example can spell a tensor array. These run here, or in the programs that Paddle builds.
+NAMES = """
+    create_array create_array_like array_write_ array_read array_length array_pop array_to_tensor
+    tensor_to_array slice_array slice_array_dense assign_array add_n_array assert select_input
+"""
+EXAMPLED.update(f"pd_op.{name}" for name in NAMES.split())
 
 PROGRAM = """{
     (%0) = "pd_op.data" () {dtype:float32,name:"x",shape:[5,2]} : () -> tensor<5x2xf32>

@@ -95,9 +95,15 @@ def test_nan_is_written_as_paddle_reads_it():
     assert write_value(*read_value({"#": "0.a_f32", "VD": "NaN"})) == {"#": "0.a_f32", "VD": "NAN"}
 
 
-def test_an_earlier_version_is_read_without_its_kinds():
-    (read,) = parse_json(program([op("1.thing", note=record("0.a_f32", 0.5))], version=1)).ops
-    assert (value_of(read.attributes["note"]), kind_of(read.attributes["note"])) == (0.5, None)
+@pytest.mark.parametrize(("version", "kind"), [(1, "0.a_f64"), (3, "0.a_f64"), (4, "0.a_f32")])
+@pytest.mark.parametrize("name", ["1.leaky_relu", "1.leaky_relu_", "1.leaky_relu_grad"])
+def test_an_earlier_version_is_read_with_the_kinds_of_the_latest(name, version, kind):
+    half = record("0.a_f32", 0.5)
+    (read,) = parse_json(program([op(name, negative_slope=half, note=half)], version=version)).ops
+    assert {key: kind_of(each) for key, each in read.attributes.items()} == {
+        "negative_slope": kind,
+        "note": "0.a_f32",
+    }
 
 
 def test_ops_are_located():

@@ -25,6 +25,7 @@ from distir.formats.paddle.values import (
     read_value,
     write_value,
 )
+from distir.formats.paddle.versions import upgraded
 from distir.graph.nodes import KEYWORD, PARAMETER
 from distir.limits import MAX_NESTING, MAX_OPS
 from distir.support import paused_gc
@@ -56,8 +57,7 @@ def parse_json(text: str, filename: str = "<string>") -> ModuleOp:
             raise FormatError(
                 f"Paddle's format version {version} is later than {VERSION}, which distir reads", start
             )
-        # Kinds change between versions, and an outdated one would crash Paddle's kernels.
-        return build_module(block, _op_locations(text, filename), start, keep_kinds=version == VERSION)
+        return build_module(block, _op_locations(text, filename), start, version)
 
 
 def _op_locations(text: str, filename: str) -> Iterator[Location]:
@@ -75,10 +75,10 @@ def build_module(
     block: Record,
     locations: Iterator[Location | None],
     start: Location | None = None,
-    keep_kinds: bool = True,
+    version: int = VERSION,
 ) -> ModuleOp:
     """The module for the record of a program's block. `locations` has each op's, outer ops first."""
-    builder = _Builder(locations, start, keep_kinds)
+    builder = _Builder(locations, start, version)
     try:
         body = builder.block(block, 0)
     except DistirError as error:
@@ -105,14 +105,12 @@ def _memoized(convert: Callable[[Record], Attribute]) -> Callable[[Record], Attr
 
 
 class _Builder:
-    def __init__(
-        self, locations: Iterator[Location | None], start: Location | None, keep_kinds: bool
-    ) -> None:
+    def __init__(self, locations: Iterator[Location | None], start: Location | None, version: int) -> None:
         self.location = start
-        self._locations, self._keep_kinds = locations, keep_kinds
+        self._locations, self._version = locations, version
         self._values: dict[int, SSAValue] = {}
         self._op_count = 0
-        self._type, self._attribute = _memoized(read_type), _memoized(self._read_attribute)
+        self._type, self._attribute = _memoized(read_type), _memoized(_read_attribute)
 
     def block(self, record: Record, depth: int) -> Block:
         if depth > MAX_NESTING:
@@ -143,10 +141,13 @@ class _Builder:
         name = _name(f"{_DIALECTS.get(dialect, dialect)}.{rest}")
         operands = [self._operand(operand["%"], ops) for operand in record["I"]]
         types = [self._type(result["TT"]) for result in record["O"]]
-        attributes = {
-            _name(entry["N"]): self._attribute(entry["AT"])
+        entries = {
+            _name(entry["N"]): entry["AT"]
             for entry in (*record["A"], *record.get("OA", ()))
             if entry["N"] != "op_callstack"
+        }
+        attributes = {
+            key: self._attribute(each) for key, each in upgraded(name, entries, self._version).items()
         }
         regions = [
             Region([self.block(block, depth + 1) for block in region["blocks"]])
@@ -158,10 +159,6 @@ class _Builder:
             self._define(result["%"], value)
         verify_op(op)
         ops.append(op)
-
-    def _read_attribute(self, record: Record) -> Attribute:
-        value, kind = read_value(record)
-        return attribute_of(value, kind=kind if self._keep_kinds else None)
 
     def _define(self, number: int, value: SSAValue) -> None:
         if checked(int, number) and self._values.setdefault(number, value) is not value:
@@ -175,6 +172,11 @@ class _Builder:
             lost = "; Paddle leaves a block's keywords out of its JSON, so use distir.from_paddle"
             raise FormatError(f"value {number} is not defined{lost if number < 0 else ''}")
         return self._values[number]
+
+
+def _read_attribute(record: Record) -> Attribute:
+    value, kind = read_value(record)
+    return attribute_of(value, kind=kind)
 
 
 @lru_cache(4096)

@@ -62,7 +62,7 @@ class _Walk:
         return {
             "args": list(map(self._argument, block.args())),
             "kwargs": [self._argument(value) | {"key": key} for key, value in sorted(block.kwargs().items())],
-            "ops": list(map(self._op, block.ops)),
+            "ops": [self._op(op) for op in block.ops if not _only_packs_weights(op)],
         }
 
     def _number(self, value: Any) -> int:
@@ -104,6 +104,17 @@ class _Walk:
             if (frame := _FRAME.fullmatch(line["D"])) and not frame[1].startswith(self._library):
                 return Location(frame[1], int(frame[2]))
         return None
+
+
+def _only_packs_weights(op: Any) -> bool:
+    """Whether an op is part of a recurrent layer's packing of its weights for cuDNN, which nothing reads."""
+    packer = op.operand_source(0).get_defining_op() if op.name() == "builtin.split" else op
+    if packer is None or packer.name() != "pd_op.coalesce_tensor":
+        return False
+    users = [user for result in packer.results() for user in result.all_used_ops()]
+    return all(
+        user.name() == "builtin.split" and all(part.use_empty() for part in user.results()) for user in users
+    )
 
 
 def _typed(record: Record, live: Any) -> Record:

@@ -41,6 +41,7 @@ _OPAQUE = {
     "1.t_sparse_coo_tensor": "pd_op.sparsecootensor",
     "1.t_sparse_csr_tensor": "pd_op.sparsecsrtensor",
 }
+_STACKS = {f"2.t_{name}": f"cf.{name}" for name in ("stack", "inlet", "outlet")}
 _PLACES = {
     0: "undefined:{}",
     1: "cpu",
@@ -205,6 +206,8 @@ def read_type(record: Record, in_vec: bool = False) -> Attribute:
         return vec_type(read_type(element, True) for element in checked(list, record["D"]))
     if kind == NULL:
         return NULL_TYPE
+    if kind in _STACKS:
+        return OpaqueType(StringAttr(_STACKS[kind]))
     if kind in _OPAQUE:
         dtype, shape = record["D"][:2]
         plain = type_text(_tensor([dtype, [] if "array" in kind else shape], None))

@@ -221,7 +221,7 @@ _DRAWING = """
 _DROPPING = """
     cudnn_lstm flash_attn_qkvpacked flash_attn_unpadded flash_attn_varlen_qkvpacked flashmask_attention
     fused_attention fused_bias_dropout_residual_layer_norm fused_dot_product_attention fused_feedforward
-    fused_multi_transformer_ memory_efficient_attention pyramid_hash rnn
+    fused_multi_transformer_ memory_efficient_attention pyramid_hash
 """
 # Only Paddle has kernels for these. They draw from its generator, so one rank runs each for all.
 for _name in _DRAWING.split():

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from distir.dtypes import Array, name_of
-from distir.ops.kernel_helpers import converted, ints
+from distir.graph.nodes import leaves
+from distir.ops.kernel_helpers import converted, ints, unbroadcast
 from distir.ops.registry import define
 from distir.ops.rule import Call, Dim, Rule
-from distir.ops.rule_helpers import axis_of, dims_of
+from distir.ops.rule_helpers import axis_of, dims_of, elementwise, summing
 
 
 def _target_dims(ndim: int, decrease_axes: Sequence[int], none_axes: Sequence[int]) -> list[int | None]:
@@ -21,19 +22,42 @@ def _target_dims(ndim: int, decrease_axes: Sequence[int], none_axes: Sequence[in
     return [dim for dim in dims if dim not in dropped]
 
 
+def _slice_of(
+    x: Array,
+    bounds: Sequence[Array],
+    axes: Sequence[int],
+    decrease_axes: Sequence[int],
+    none_axes: Sequence[int],
+) -> Array | None:
+    """A view of the slice, in the shape in which it was indexed. None if it is empty."""
+    index: list[Any] = [slice(None)] * x.ndim + [...]
+    for axis, start, end, step in zip(axes, *map(ints, bounds), strict=True):
+        index[axis_of(axis, x.ndim)] = slice(start, end, step)
+    part, dims = x[tuple(index)], _target_dims(x.ndim, decrease_axes, none_axes)
+    added = tuple(at for at, dim in enumerate(dims) if dim is None)
+    return np.expand_dims(part.squeeze(tuple(decrease_axes)), added) if part.size else None
+
+
 def _set_value_with_tensor(
     x: Array, value: Array, starts: Array, ends: Array, steps: Array,
     *, axes: Sequence[int], decrease_axes: Sequence[int] = (), none_axes: Sequence[int] = (),
 ) -> Array:  # fmt: skip
-    index: list[Any] = [slice(None)] * x.ndim + [...]
-    for axis, start, end, step in zip(axes, ints(starts), ints(ends), ints(steps), strict=True):
-        index[axis_of(axis, x.ndim)] = slice(start, end, step)
     result = x.copy()
-    part, dims = result[tuple(index)], _target_dims(x.ndim, decrease_axes, none_axes)
-    if part.size:
-        added = tuple(at for at, dim in enumerate(dims) if dim is None)
-        np.expand_dims(part.squeeze(tuple(decrease_axes)), added)[...] = value
+    if (part := _slice_of(result, (starts, ends, steps), axes, decrease_axes, none_axes)) is not None:
+        part[...] = value
     return result
+
+
+def _set_value_with_tensor_grad(
+    value: Array, dout: Array, starts: Array, ends: Array, steps: Array,
+    *, axes: Sequence[int], decrease_axes: Sequence[int] = (), none_axes: Sequence[int] = (),
+) -> tuple[Array, Array]:  # fmt: skip
+    dx = dout.copy()
+    if (part := _slice_of(dx, (starts, ends, steps), axes, decrease_axes, none_axes)) is None:
+        return dx, np.zeros(value.shape, dout.dtype)
+    dvalue = unbroadcast(np.array(part, ndmin=value.ndim), value.shape)
+    part[...] = 0
+    return dx, dvalue
 
 
 def _set_value(
@@ -63,5 +87,15 @@ def _rule(call: Call) -> Rule:
     return Rule([dims, tuple(value)] if is_tensor else [dims], [dims], dtypes=[x.dtype])
 
 
+def _grad_rule(call: Call) -> Rule:
+    value, dout = call.tensor(0), call.tensor(1)
+    dims, value_dims = leaves(_rule(Call(call.name, [dout, value], call.attrs)).operands)
+    sized = tuple(dim or n for dim, n in zip(value_dims, value.shape))
+    return Rule([value_dims, dims], [dims, sized], linear=summing(dout, {1}), dtypes=[dout.dtype] * 2)
+
+
 define("set_value", _set_value, _rule)
 define("set_value_with_tensor", _set_value_with_tensor, _rule)
+define("set_value_with_tensor_grad", _set_value_with_tensor_grad, _grad_rule, shape_only=(0,))
+# Paddle does not tell this gradient where the constant went, so it passes there too.
+define("set_value_grad", lambda dout: dout, elementwise(linear=[{0}]))
