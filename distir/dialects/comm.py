@@ -42,8 +42,9 @@ from xdsl.utils.exceptions import VerifyException
 from distir.dialects.attributes import ValueAttr, attribute_of, value_of
 from distir.dialects.checks import described, is_async, pairs, require, require_tensor, require_waits, tensors
 from distir.dialects.declared import DeclaredOp, Integers, Rows
+from distir.dialects.dist import StepOp
 from distir.errors import LayoutError
-from distir.graph.nodes import STEP, WAIT
+from distir.graph.nodes import WAIT
 from distir.layout import DYNAMIC, REDUCTIONS
 from distir.planning.splice import Splice
 
@@ -378,9 +379,8 @@ class WaitOp(IRDLOperation):
     def verify_(self) -> None:
         pairs(self)
         for at, (operand, result) in enumerate(zip(self.inputs, self.outputs)):
-            start = operand.owner
-            is_start = isinstance(start, Operation) and (isinstance(start, _CommOp) or start.name == STEP)
-            require(is_start and is_async(start), f"operand {at} is not in flight: no async op gives it")  # type: ignore[arg-type]
+            is_started = isinstance(start := operand.owner, _CommOp | StepOp) and is_async(start)
+            require(is_started, f"operand {at} is not in flight: no async op gives it")
             require(described(operand) == described(result), f"result {at} must have the type of its operand")
 
 

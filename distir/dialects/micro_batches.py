@@ -49,11 +49,10 @@ class MicroBatchesOp(DeclaredOp):
         require(isinstance(end, YieldOp), "the body must end with a yield")
         assert end is not None
         require_alike(self.result_types, end.operand_types, "yielded value")
+        totals = [v for op in self.body.block.ops if op.name in (ACCUMULATE, COLLECT) for v in op.results]
         for at, value in enumerate(end.operands):
-            owner = value.owner
-            is_own = isinstance(owner, Operation) and owner.parent is end.parent
             require(
-                is_own and owner.name in (ACCUMULATE, COLLECT) and end.operands.index(value) == at,  # type: ignore[union-attr]
+                value in totals and end.operands.index(value) == at,
                 f"yielded value {at} must be the result of its own {ACCUMULATE} or {COLLECT} in the body",
             )
         for op in self.body.walk():
@@ -62,7 +61,8 @@ class MicroBatchesOp(DeclaredOp):
                 is_private = all(use.operation is end for result in op.results for use in result.uses)
                 require(is_private and op.parent is end.parent, f"a result of {op.name} can only be yielded")
             if op.name in (MICRO_BATCH, COLLECT):
-                first, of = (value_of(op.attributes[key]) if key in op.attributes else None for key in _RANGE)
+                attrs = {key: value_of(attr) for key, attr in op.attributes.items()}
+                first, of = attrs.get("first"), attrs.get("of")
                 if isinstance(first, int) and isinstance(of, int):
                     require(first + trips <= of, f"{trips} trips from micro-batch {first} go past all {of}")
         if "order" in self.attributes:
@@ -80,9 +80,6 @@ class MicroBatchesOp(DeclaredOp):
             needs[-1].update(task_of[owner] for owner in owners if owner in task_of)
             task_of[op] = len(needs) - 1
         return needs
-
-
-_RANGE = ("first", "of")
 
 
 @irdl_op_definition

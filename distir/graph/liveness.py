@@ -24,11 +24,14 @@ def freed_by(node: Node, last: LastUses) -> list[Value]:
 
 
 def shared_by_tasks(block: Block) -> list[Value]:
-    """The values of a loop's body that have no last use: tasks that read them may run in either order."""
-    readers = Counter[Value]()
+    """The values of a loop's body that have no last use: tasks that read them may run in either order.
+
+    A task that waits reads the operands of the op that it ends.
+    """
+    readers, flights = Counter[Value](), Flights()
     for task in tasks_of(block):
         own = {value for node in task for value in leaves(node.results)}
-        readers.update({value for node in task for value in uses(node)} - own)
+        readers.update({value for node in task for value in uses(node) + flights.follow(node)} - own)
     return [value for value, count in readers.items() if count > 1]
 
 

@@ -152,7 +152,10 @@ def test_tasks_share_no_constant_and_overwrite_nothing_of_each_other():
         b.output(f"y{at}", total)
     text = Boxed(b.block()).text(0)
     assert text.count("pd_op.full_int_array") == 2 and text.count("pd_op.assign") == 1
-    assert distir.run(distir.parse(text), {"x": numbers(4, 2)}).keys() == {"y0", "y1"}
+    got = distir.run(distir.parse(text), {"x": (array := numbers(4, 2))})
+    np.testing.assert_allclose(
+        [got["y0"], got["y1"]], [np.tanh(array).sum(0), np.exp(array).sum(0)], atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(("waits_first", "copies"), [(True, 0), (False, 1)])
@@ -164,6 +167,18 @@ def test_a_tensor_in_flight_is_neither_overwritten_nor_freed(waits_first, copies
     b.output("y", b.op("pd_op.exp_", "S[0]", x))
     b.output("whole", whole or b.wait(started))
     assert Boxed(b.block()).text(0).count("pd_op.assign") == copies
+
+
+def test_a_task_does_not_overwrite_what_another_has_yet_to_wait_for():
+    b = Writer()
+    x = b.input("x", (8,), FIRST, "S[0]")
+    b.phases.append(Phase([[]], 1, [0, 2, 1]))
+    started = b.start("all_gather", x := b.op("pd_op.tanh", "S[0]", x), FIRST, "R")
+    b.task()
+    b.wait(started)
+    b.task()
+    b.op("pd_op.exp_", "S[0]", x)
+    assert Boxed(b.block()).text(0).count("pd_op.assign") == 1
 
 
 def test_a_wait_takes_no_memory_and_ends_the_life_of_what_was_sent():

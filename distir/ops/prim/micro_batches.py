@@ -10,6 +10,7 @@ import numpy as np
 from distir.dtypes import NARROW, REDUCERS, Array
 from distir.graph.nodes import ACCUMULATE, COLLECT, MICRO_BATCH
 from distir.layout import DYNAMIC, Shape, chunk
+from distir.ops.domains import Domain
 from distir.ops.entry import Changes
 from distir.ops.registry import define
 from distir.ops.rule import Call, Dims, Rule
@@ -116,6 +117,13 @@ def _local_rows(whole: Call, local: Call) -> Changes:
     return {} if own == all_of_it else {"rows": whole.attrs["rows"] * own // all_of_it}
 
 
-define(MICRO_BATCH, _micro_batch, _micro_batch_rule, localize=_local_rows, bounded={0})
+define(
+    MICRO_BATCH,
+    _micro_batch,
+    _micro_batch_rule,
+    localize=_local_rows,
+    bounded={0},
+    domain=Domain(passes_on=True),
+)
 define(COLLECT, _collect, _collect_rule, localize=_local_rows)
 define(ACCUMULATE, _accumulate, _accumulate_rule)
