@@ -127,8 +127,10 @@ class Signature:
         for at, (declared, wanted) in enumerate(zip(leaves(self.node.results), used)):
             if not wanted:
                 results[at] = None
-            elif results[at] is None:  # a by-product, which only ops that ignore it may be given
+            elif (result := results[at]) is None:  # a by-product, which only ops that ignore it may be given
                 results[at] = builder.full([max(n, 0) for n in declared.shape], 0, declared.dtype)
+            elif result.dtype != declared.dtype:  # a rule may leave the dtype to the declaration
+                results[at] = builder.op("prim.cast", result, dtype=declared.dtype)
         nodes = pruned(builder.nodes, leaves(results), lambda _: True)
         return Expansion(args, nodes, results, {}), builder.depends_on_cuts
 

@@ -24,15 +24,16 @@ Bind = Callable[..., Use]
 """Takes one op's operands, and its attributes as keyword-only parameters, and gives them as another's."""
 
 
-def _constant(operand: Any) -> Any:
+def as_array(operand: Any) -> Any:
     """A constant operand as an array. Any other is returned as it is."""
     if type(operand) is tuple:
         return np.array(operand, np.int64)
     return np.array([operand]) if isinstance(operand, int | float) else operand
 
 
-def _typed(operand: Any) -> Any:
-    array = _constant(operand)
+def as_type(operand: Any) -> Any:
+    """A constant operand as its type, which holds its elements. Any other is returned as it is."""
+    array = as_array(operand)
     return operand if array is operand else Tensor(array.shape, array.dtype.name, tuple(array.tolist()))
 
 
@@ -46,7 +47,7 @@ def define_like(name: str, like: str, bind: Bind | None = None, **parts: Any) ->
 
     def bound(call: Call) -> Call:
         operands, attrs = bind(*call.operands, **{key: call.attrs[key] for key in named & call.attrs.keys()})
-        return Call(other.name, list(map(_typed, operands)), attrs, call.results, call.location)
+        return Call(other.name, list(map(as_type, operands)), attrs, call.results, call.location)
 
     def through(part: Any) -> Any:
         return (lambda call: part(bound(call))) if callable(part) else part
@@ -62,7 +63,7 @@ def define_like(name: str, like: str, bind: Bind | None = None, **parts: Any) ->
         assert other.kernel is not None
         operands, attrs = bind(*arrays, **given)
         return other.kernel(
-            *map(_constant, operands), **{key: attrs[key] for key in other.kernel_attrs & attrs.keys()}
+            *map(as_array, operands), **{key: attrs[key] for key in other.kernel_attrs & attrs.keys()}
         )
 
     count = bind.__code__.co_argcount

@@ -80,9 +80,9 @@ class OpDef:
     its order among them."""
     gradient: bool = False
     """Whether the op is handed its forward op's by-products, which its kernel does not read."""
-    always_expanded: bool = False
-    """Whether the op takes lists of tensors that lie each in its own way. A mesh axis splits just one factor
-    of an op, so the search is given the expansion instead."""
+    always_expanded: bool | Callable[[Mapping[str, Any]], bool] = False
+    """Whether the search is given the expansion instead, or that as a function of the attributes. Such an op
+    takes lists of tensors that lie each in its own way, or its target's kernel would draw other numbers."""
     optimizer_state: Collection[int] = ()
     """Operands that, as inputs with no annotation, are laid out as the first operand is."""
     shape_only: Collection[int] | Callable[[Call], Collection[int]] = ()
@@ -160,6 +160,10 @@ class OpDef:
     def is_rematerialized(self, call: Call) -> bool:
         """Whether each user of a call's result gets a copy of the call."""
         return self.rematerialized(call) if callable(self.rematerialized) else self.rematerialized
+
+    def is_always_expanded(self, attrs: Mapping[str, Any]) -> bool:
+        """Whether a use of the op with these attributes is replaced by its expansion, however it is split."""
+        return self.always_expanded(attrs) if callable(self.always_expanded) else self.always_expanded
 
     def is_random(self, attrs: Mapping[str, Any]) -> bool:
         """Whether two runs of the op with these attributes may differ."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from distir.arguments import as_flag, unexpected
 from distir.errors import CompileError
+from distir.graph.nodes import MERGED
 from distir.ops.entry import OpDef
 from distir.ops.paddle.in_place import ALIASING, OVERWRITES
 from distir.ops.rule import Call, Rule
@@ -25,6 +26,11 @@ _FAMILIES = {
     "upstream": "scalars linalg tensor",
 }
 """The modules of each folder under `ops`, whose import enters their ops."""
+_ATEN_FAMILIES = """
+    pointwise activations views slicing factories reductions linalg losses norms indexing convolution images
+    random attention
+"""
+_ATEN_DIALECTS = ("aten.", "transformers.")
 
 
 def define(
@@ -35,8 +41,8 @@ def define(
     if name in _OPS:
         raise CompileError(f"{name} is already registered")
     forward = name.removesuffix("_grad")
-    gradient = forward != name and (name.startswith("pd_op.") or forward in _OPS)
-    _OPS[name] = _with_memory_facts(OpDef(name, kernel, rule, gradient=gradient, **parts))
+    parts.setdefault("gradient", forward != name and (name.startswith("pd_op.") or forward in _OPS))
+    _OPS[name] = _with_memory_facts(OpDef(name, kernel, rule, **parts))
     _implied.cache_clear()
     return _OPS[name]
 
@@ -80,12 +86,28 @@ def all_ops() -> Mapping[str, OpDef]:
     return _OPS
 
 
+@cache
+def load_aten() -> None:
+    """Enter PyTorch's ops, which is put off until one of them is named."""
+    all_ops()
+    for family in _ATEN_FAMILIES.split():
+        import_module(f"distir.ops.aten.{family}")
+
+
+def _load_dialect_of(name: str) -> None:
+    if name.removeprefix(MERGED).startswith(_ATEN_DIALECTS):
+        load_aten()
+
+
 def lookup(name: str) -> OpDef | None:
     """An op's entry, or else that of its whole dialect, which is named as `linalg.*`.
 
     Every op of Paddle's that overwrites or aliases an operand has one.
     """
     if entry := all_ops().get(name):
+        return entry
+    _load_dialect_of(name)
+    if entry := _OPS.get(name):
         return entry
     for prefix in _WRAPPERS:
         if name.startswith(prefix):
@@ -140,6 +162,7 @@ def register_op(
         "bounded": as_flag(bounded, "bounded"),
         "random": as_flag(random, "random"),
     }
+    _load_dialect_of(name)
     known = all_ops().get(name)
     if known and (known.predefined or (known.kernel is None and known.rule is None)):
         del _OPS[name]

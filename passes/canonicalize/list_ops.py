@@ -1,4 +1,4 @@
-"""Replaces each op on lists of tensors by its expansion, so that the search lays out each tensor alone."""
+"""Replaces each op that is `always_expanded`, as those on lists of tensors are, by its expansion."""
 
 from dataclasses import replace
 
@@ -7,12 +7,13 @@ from distir.graph.nodes import Block, Node, leaves, pruned, regroup
 from distir.ops.analysis import call_of, check_results, rule_of
 from distir.ops.builder import NodeBuilder
 from distir.ops.entry import OpDef
-from distir.ops.registry import all_ops
+from distir.ops.registry import lookup
 
 
 def split_list_ops(program: Block) -> None:
-    """Replace every op on lists in a program."""
-    entries = {name: entry for name, entry in all_ops().items() if entry.always_expanded}
+    """Replace every such op in a program."""
+    names = {node.name for node in program.walk()}
+    entries = {name: entry for name in names if (entry := lookup(name)) and entry.always_expanded}
     for block in [program, *(inner for node in program.walk() for inner in node.blocks)]:
         if any(node.name in entries for node in block.nodes):
             block.nodes = [
@@ -24,6 +25,8 @@ def split_list_ops(program: Block) -> None:
 
 def _expansion(node: Node, entry: OpDef) -> list[Node]:
     """Nodes that compute the very values that are the results of `node`."""
+    if not entry.is_always_expanded(node.attrs):
+        return [node]
     call, builder = call_of(node), NodeBuilder()
     rule = rule_of(call)
     assert rule is not None and entry.expand is not None

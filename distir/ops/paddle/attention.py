@@ -40,7 +40,7 @@ def _sharing(queries: int, keys: int, query_cuts: Cuts = (), key_cuts: Cuts = ()
     return sharing(assumed, keys, query_cuts, key_cuts, trade=queries != DYNAMIC)
 
 
-def _copies(heads: int, shared: int, parts: int) -> int:
+def head_copies(heads: int, shared: int, parts: int) -> int:
     """How often each shared head must be repeated for every part of the heads to find its own."""
     if shared in (1, heads):
         return 1
@@ -60,7 +60,7 @@ class _Attention:
         dealt = _sharing(q.shape[1], k.shape[1], query_cuts, key_cuts) if causal else Sharing((), 1.0)
         self._trades = dealt.runs
         self._shared = k.shape[2]
-        self._copies = _copies(q.shape[2], self._shared, math.prod(_cuts(q, 2)))
+        self._copies = head_copies(q.shape[2], self._shared, math.prod(_cuts(q, 2)))
         self._repeats = [Run(0, 0, at, self._shared, 1, self._copies) for at in range(self._copies)]
 
         places = [positions(q, 0), positions(q, 2)] if dropout else []

@@ -1,0 +1,1 @@
+"""PyTorch's ATen ops. Nothing here imports torch; `docs/ops.md` says how a call becomes a node."""

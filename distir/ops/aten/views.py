@@ -1,0 +1,127 @@
+"""Views and copies: ops that keep, reorder or repeat the elements of one tensor."""
+
+from dataclasses import replace
+from typing import Any
+
+from distir.layout import Shape
+from distir.ops.aten.entries import (
+    PASSES_ON,
+    Filled,
+    Like,
+    define_as,
+    define_op,
+    dtype_of,
+    local_size,
+    on_call,
+)
+from distir.ops.aten.pointwise import define_pointwise, first
+from distir.ops.entry import Changes
+from distir.ops.registry import defined
+from distir.ops.rule import Call, Rule
+from distir.ops.rule_helpers import axis_of, declared_shape, dims_of, moving, reduced_dims
+from distir.ops.tracing import Term
+
+
+def as_view(rule: Rule) -> Rule:
+    """The rule of an op that shares its operand's memory, and so does no work."""
+    return replace(rule, flops=0)
+
+
+def _transpose(x: Term, *, dim0: int, dim1: int) -> Like:
+    one, other = axis_of(dim0, x.ndim), axis_of(dim1, x.ndim)
+    return Like("transpose", x, perm=tuple({one: other, other: one}.get(dim, dim) for dim in range(x.ndim)))
+
+
+define_as(
+    "view _unsafe_view",
+    lambda x, *, size: Like("reshape", x, size),
+    localize=local_size("size"),
+    reshapes=True,
+    domain=PASSES_ON,
+)
+define_as("alias detach lift_fresh", lambda x: Like("assign", x), domain=PASSES_ON)
+define_as(
+    "clone lift_fresh_copy",
+    lambda x: Like("assign", x),
+    lambda rule: replace(rule, flops=None),
+    domain=PASSES_ON,
+)
+define_as("unsqueeze", lambda x, *, dim: Like("unsqueeze", x, (dim,)), domain=PASSES_ON)
+define_as("permute", lambda x, *, dims: Like("transpose", x, perm=dims), as_view, domain=PASSES_ON)
+define_as("transpose.int", _transpose, as_view, domain=PASSES_ON)
+define_as("t", lambda x: _transpose(x, dim0=0, dim1=-1), as_view, domain=PASSES_ON)
+define_as(
+    "expand",
+    lambda x, *, size: Like("expand", x, size),
+    as_view,
+    localize=local_size("size"),
+    domain=PASSES_ON,
+)
+define_as("flip", lambda x, *, dims: Like("flip", x, axis=dims))
+define_as("roll", lambda x, *, shifts, dims=(): Like("roll", x, shifts, axis=dims))
+define_as("tril", lambda x, *, diagonal=0: Like("tril", x, diagonal=diagonal))
+define_as("triu", lambda x, *, diagonal=0: Like("triu", x, diagonal=diagonal))
+define_as(
+    "diagonal",
+    lambda x, *, offset=0, dim1=0, dim2=1: Like("diagonal", x, offset=offset, axis1=dim1, axis2=dim2),
+    as_view,
+)
+define_as(
+    "diagonal_backward",
+    lambda grad, *, input_sizes, offset, dim1, dim2: Like(
+        "diagonal_grad", Filled(input_sizes, dtype_of(grad)), grad, offset=offset, axis1=dim1, axis2=dim2
+    ),
+    localize=local_size("input_sizes"),
+    gradient=True,
+)
+
+
+def _squeezed(x: Term, *, dim: int | Shape | None = None) -> Shape:
+    """The dimensions that go: those named, or else all, whose size is 1."""
+    named = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    return tuple(at for at, n in enumerate(x.shape) if n == 1 and at in [axis_of(d, x.ndim) for d in named])
+
+
+def _squeeze_rule(call: Call) -> Rule:
+    x, gone = call.tensor(0), on_call(_squeezed)(call)
+    dims = dims_of(x.shape, gone)
+    return Rule([dims], [reduced_dims(dims, gone, False)], linear=moving(x), flops=0)
+
+
+def _local_squeeze(call: Call) -> tuple[str, dict[str, Any]] | None:
+    """A shard may have a size of 1 that must stay."""
+    size = declared_shape(call)
+    is_right = call.tensor(0).ndim - len(on_call(_squeezed)(call)) == len(size)
+    return None if is_right else ("aten.view", {"size": size})
+
+
+define_op(
+    "squeeze squeeze.dim squeeze.dims",
+    lambda x, *, dim=None: x.squeeze(_squeezed(x, dim=dim)),
+    _squeeze_rule,
+    local_op=_local_squeeze,
+    domain=PASSES_ON,
+)
+
+
+def _local_repeats(whole: Call, local: Call) -> Changes:
+    repeats, shape = whole.attrs["repeats"], whole.tensor(0).shape
+    sizes = zip(repeats, (1,) * (len(repeats) - len(shape)) + shape, declared_shape(local))
+    return {"repeats": tuple(times if times == 1 or not n else own // n for times, n, own in sizes)}
+
+
+define_as("repeat", lambda x, *, repeats: Like("tile", x, repeats), localize=_local_repeats, domain=PASSES_ON)
+
+
+def _cast_bounded(call: Call) -> Any:
+    bounded: Any = defined("cast").bounded
+    return bounded(replace(call, attrs={"dtype": first(call)}))
+
+
+define_as(
+    "_to_copy",
+    lambda x, *, dtype=None: Like("cast", x, dtype=dtype or dtype_of(x)),
+    bounded=_cast_bounded,
+    domain=PASSES_ON,
+)
+define_pointwise("copy", lambda self, src: src, "self src", first, linear="src", shape_only=(0,))
