@@ -22,7 +22,7 @@ from distir.ops.entry import Changes, OpDef
 from distir.ops.kernel_helpers import converted
 from distir.ops.registry import define, defined
 from distir.ops.rule import Call, Rule
-from distir.ops.rule_helpers import RuleOf, declared_shape, factors_in
+from distir.ops.rule_helpers import RuleOf, declared_shape
 from distir.ops.tracing import Term, Traced, expansion_of
 
 PASSES_ON = Domain(passes_on=True)
@@ -113,15 +113,15 @@ def dtype_of(x: Any) -> str:
     return str(x.value.dtype if isinstance(x, Traced) else x.dtype)
 
 
-def on_call(function: Callable[..., Any]) -> Callable[[Call], Any]:
-    """A function of operands and keyword-only attributes, as one of a call."""
-    named = OpDef("", function, None).kernel_attrs
+def on_call(function: Callable[..., Any], extra_attrs: tuple[str, ...] = ()) -> Callable[[Call], Any]:
+    """A function of operands and attributes, as one of a call."""
+    named = OpDef("", function, None, extra_attrs=extra_attrs).kernel_attrs
     return lambda call: function(*call.operands, **_picked(call.attrs, named))
 
 
-def borrowed(bind: Bind) -> RuleOf:
+def borrowed(bind: Bind, extra_attrs: tuple[str, ...] = ()) -> RuleOf:
     """The rule of the op that `bind` uses, on this op's operands."""
-    bound = on_call(bind)
+    bound = on_call(bind, extra_attrs)
 
     def rule(call: Call) -> Rule:
         # Copies, so that the same tensor in two places can be told apart.
@@ -175,11 +175,6 @@ def kept(results: Sequence[Any], output_mask: Sequence[bool]) -> tuple[Any, ...]
     return tuple(result if is_wanted else None for result, is_wanted in zip(results, output_mask))
 
 
-def first_factors(rule: Rule) -> list[str]:
-    """The factors of a rule's first operand."""
-    return factors_in(leaves(rule.operands)[0])
-
-
 def local_size(attribute: str) -> Callable[[Call, Call], Changes]:
     """For `OpDef.localize`: this attribute spells the shape of the result."""
     return lambda _, local: {attribute: declared_shape(local)}
@@ -217,7 +212,7 @@ def define_as(
     **facts: Any,
 ) -> None:
     """Enter ops that are the use that `bind` gives. `amend` changes its rule, and `formula` its expansion."""
-    rule = borrowed(bind)
+    rule = borrowed(bind, facts.get("extra_attrs", ()))
 
     @functools.wraps(bind)
     def kernel(*operands: Any, **attrs: Any) -> Term:
