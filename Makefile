@@ -12,7 +12,7 @@ demo: $(VENV)/.core
 test: $(VENV)/.test
 	$(BIN)/pytest
 
-lint: $(VENV)/.lint $(VENV)/.test
+lint: $(VENV)/.lint $(VENV)/.test $(VENV)/.torch
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -22,7 +22,12 @@ $(VENV)/.core: pyproject.toml
 	$(BIN)/pip install --quiet -e .
 	touch $@
 
-# One marker for each installed extra: test, lint, paddle, gpt2.
+# The release of torch that the tests are held to, and the models that they train.
+$(VENV)/.torch: $(VENV)/.core
+	$(BIN)/pip install --quiet -e '.[torch]' 'torch==2.13.0' 'transformers~=5.27'
+	touch $@
+
+# One marker for each other installed extra: test, lint, paddle, gpt2.
 $(VENV)/.%: $(VENV)/.core
 	$(BIN)/pip install --quiet -e '.[$*]'
 	touch $@

@@ -9,6 +9,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "tools",
+    "paddle",
+    "torch",
     "passes",
     "runtime",
     "formats",

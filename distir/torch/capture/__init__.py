@@ -1,0 +1,1 @@
+"""From a torch module to a distir program, by running it on fake tensors."""

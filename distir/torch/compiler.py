@@ -1,0 +1,107 @@
+"""Captures, annotates and plans the calls of one model, so that its parameters lie alike in all of them."""
+
+import fnmatch
+import inspect
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from distir.arguments import unexpected
+from distir.errors import CompileError, LayoutError
+from distir.formats.cluster import load_cluster
+from distir.passes import partition
+from distir.passes.annotate import annotate_graph, match_names  # type: ignore[import-not-found, unused-ignore]
+from distir.torch.arguments import Arguments
+from distir.torch.capture.joint import OUTPUT, Capture, Mode, capture
+from distir.torch.costs import measured
+from distir.torch.layouts import own_placements
+from distir.torch.program import Program, digest
+from distir.torch.state import held_by
+from distir.torch.team import Team
+
+
+class Compiler:
+    """The user's placements and options. The first program settles the layouts of the parameters and buffers."""
+
+    def __init__(self, team: Team, shard: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+        if not isinstance(shard, Mapping) or not all(isinstance(name, str) for name in shard):
+            raise unexpected("placements by name, such as {'*.weight': 'R, S[0]'}", shard, LayoutError)
+        known = list(inspect.signature(partition).parameters)[1:]
+        if unknown := [name for name in options if name not in known]:
+            raise CompileError(
+                f"there is no option {unknown[0]!r}; those of partition are {', '.join(known)}"
+            )
+        self.team, self.options = team, {"auto": not shard, **options}
+        cluster = options.get("cluster")
+        if isinstance(cluster, str) and not team.is_alone:  # `local` is measured by torch, and not by MPI
+            self.options["cluster"] = (
+                load_cluster(cluster, partial(measured, team)) if "local" in cluster else cluster
+            )
+        elif cluster is None and options.get("cost") is None and not team.is_alone:
+            self.options["cost"] = measured(team).flat()
+        self._shard = {name: own_placements(given) for name, given in shard.items()}
+        self._first: Program | None = None
+
+    def program(
+        self, module: nn.Module, arguments: Arguments, mode: Mode, like: Program | None = None
+    ) -> Program:
+        """The program of a call. It takes the shards that the program `like` does, if there is one."""
+
+        def annotated() -> Capture:
+            tensors = dict(zip(arguments.names(module.forward), arguments.tensors))
+            captured = capture(module, partial(arguments.call, module), tensors, mode)
+            annotate_graph(captured.program, self.team.mesh, self._placements(module, tensors, captured))
+            return captured
+
+        captured = self.team.together(annotated, lambda each: digest(each.program))
+        source = like or self._first
+        names = captured.program.inputs() if like else held_by(module)
+        pinned = {name: source.homes[name].layout for name in names if name in source.homes} if source else {}
+        program = Program(captured, self.options, pinned, self.team)
+        self._first = self._first or program
+        return program
+
+    def _placements(
+        self, module: nn.Module, arguments: Mapping[str, Tensor], captured: Capture
+    ) -> dict[str, Any]:
+        """The annotations by exact name. A tied tensor may be given under any of its names."""
+        held = held_by(module)
+        tensors = {name: each.tensor for name, each in held.items()} | dict(arguments)
+        found: dict[str, Any] = {
+            name: own_placements(x.placements)
+            for name, x in tensors.items()
+            if isinstance(x, DTensor) and not any(each.is_partial() for each in x.placements)
+        }
+        first_names = {alias: name for name, each in held.items() for alias in each.names}
+        names = [*first_names, *arguments]
+        # A glob is meant for outputs only if it says so. Later calls may lack an argument, such as the labels.
+        shard = {
+            pattern: given
+            for pattern, given in self._shard.items()
+            if not self._first
+            or pattern in names
+            or fnmatch.filter([*names, *captured.result.names], pattern)
+        }
+        outputs = {key: given for key, given in shard.items() if _is_output(key, captured, names)}
+        chosen = match_names(
+            {key: shard[key] for key in shard if key not in outputs}, names, "parameter, buffer or argument"
+        )
+        for alias in reversed(names):  # so that the first name of a tied tensor wins
+            if alias in chosen:
+                found[first_names.get(alias, alias)] = chosen[alias]
+        found |= match_names(outputs, captured.result.names, OUTPUT)
+        if self._first:
+            planned = self._first.shared.planned
+            found |= {name: planned.get(name) or self._first.homes[name].layout for name in held}
+        return found
+
+
+def _is_output(pattern: str, captured: Capture, inputs: list[str]) -> bool:
+    return (
+        pattern.startswith(OUTPUT)
+        and pattern not in inputs
+        and bool(fnmatch.filter(captured.result.names, pattern))
+    )
