@@ -5,7 +5,7 @@ The batch, the heads and the queries split, and the keys stay whole. The op stay
 | Case | What the expansion does |
 |---|---|
 | Causal, with split queries | Runs the op with a mask that is made from the queries' positions |
-| Heads split past those of the keys | Repeats the heads of the keys and values, so that each rank has its own |
+| Heads split past those of the keys | Repeats the heads of keys and values, so that each rank has its own |
 | Dropout | Works out the whole matrix of scores, to draw the mask as `native_dropout` does |
 """
 

@@ -40,7 +40,7 @@ _ALONG_DIM = Domain(
 
 def _with_dimensions(*terms: Term) -> None:
     if not all(term.ndim for term in terms):
-        raise NoRule("torch takes a scalar index for one of one element")
+        raise NoRule("torch takes a scalar for a vector of one element")
 
 
 def _index_select(x: Term, index: Term, *, dim: int) -> Like:

@@ -9,6 +9,7 @@ import numpy as np
 from distir.graph.nodes import leaves
 from distir.ops.aten.entries import Cast, Like, borrowed, define_as, define_op, dtype_of
 from distir.ops.aten.pointwise import kernel_of
+from distir.ops.aten.reductions import exponentials
 from distir.ops.domains import FRACTION, Domain, indexing
 from distir.ops.rule import Call, NoRule, Rule
 from distir.ops.rule_helpers import axes_of, broadcast, factors_in
@@ -44,10 +45,8 @@ _define_softmax("log_softmax", bounded=False)
 
 
 def safe_softmax(x: Term, axes: Axes) -> tuple[Term, Term]:
-    """A softmax and its log-sum-exp, whose dimensions are kept. Both are zeros for a row that is all masked."""
-    peaks = x.max(axes, keepdims=True, initial=-np.inf)
-    peaks = np.where(peaks == -np.inf, 0, peaks)
-    powers = np.exp(x - peaks)
+    """A softmax and its log-sum-exp, whose dimensions are kept. Both are 0 for a wholly masked row."""
+    powers, peaks = exponentials(x, axes)
     totals = powers.sum(axes, keepdims=True)
     totals = np.where(totals == 0, 1, totals)
     return powers / totals, peaks + np.log(totals)

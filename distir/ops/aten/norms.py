@@ -1,4 +1,4 @@
-"""Layer, group, batch, RMS and weight norms. torch saves the inverse deviation, where Paddle has the variance."""
+"""Layer, group, batch, RMS and weight norms. They save the inverse deviation, and not the variance."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from distir.ops.paddle.standardizing import (
     weight_grad,
 )
 from distir.ops.rule import Call, Dims, Entry, Rule
-from distir.ops.rule_helpers import axis_of, dims_of, reduced_dims
+from distir.ops.rule_helpers import axis_of, dims_of, gradient_rule, reduced_dims
 from distir.ops.tracing import Axes, Term, along, count, dot
 
 Mask = Sequence[bool]
@@ -195,17 +195,8 @@ def _batch_norm_backward(
 ) -> tuple[Term, ...]:  # fmt: skip
     if not train:
         mean, rstd = running_mean, inverse_deviation(running_var, eps)
-    use = Like(
-        "sync_batch_norm_grad",
-        x,
-        weight,
-        x if weight is None else weight,
-        mean,
-        rstd,
-        None,
-        grad,
-        use_global_stats=not train,
-    )
+    bias = mean if weight is None else weight  # only its type is read
+    use = Like("sync_batch_norm_grad", x, weight, bias, mean, rstd, None, grad, use_global_stats=not train)
     return kept(use.result(), output_mask)
 
 
@@ -219,7 +210,7 @@ def _batch_norm_backward_rule(call: Call) -> Rule:
 
 _RUNNING = Domain({4: FRACTION})
 define_op(
-    "_native_batch_norm_legit_functional _native_batch_norm_legit_no_training _native_batch_norm_legit.no_stats",
+    " ".join(f"_native_batch_norm_legit{form}" for form in ("_functional", "_no_training", ".no_stats")),
     _batch_norm,
     _batch_norm_rule,
     _batch_norm,
@@ -261,6 +252,6 @@ define_op("_weight_norm_interface", _weight_norm, _weight_norm_rule)
 define_op(
     "_weight_norm_interface_backward",
     _weight_norm_backward,
-    norm_grad_rule(_weight_norm_rule, "g0 x0 x1 y1", "x0 x1"),
+    gradient_rule(_weight_norm_rule, "g0 x0 x1 y1", "x0 x1", linear=()),
     gradient=True,
 )

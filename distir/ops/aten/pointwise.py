@@ -131,6 +131,11 @@ _define_unary(
 )
 _define_unary("bitwise_not ceil floor round sign sgn:sign trunc", promoted)
 _define_unary("isinf isnan logical_not", _bool)
+for _name in ("isneginf", "isposinf", "signbit"):
+    define_pointwise(_name, _unary(getattr(np, _name)), dtype=_bool)
+define_pointwise("frac", lambda self: self - np.trunc(self), bounded=True)
+define_pointwise("sinc", _unary(np.sinc), dtype=_fractional, bounded=True)
+define_pointwise("round.decimals", lambda self, decimals=0: np.round(self, decimals))
 define_pointwise("abs", _unary(np.abs), dtype=lambda call: real_dtype(promoted(call)))
 define_pointwise("neg", _unary(np.negative), linear="self")
 define_pointwise("exp2", _unary(np.exp2), dtype=_fractional)
@@ -212,6 +217,11 @@ for _name in ("maximum", "minimum", "fmax", "fmin"):
     define_pointwise(_name, _binary(kernel_of(_name)), "self other", bounded={0, 1})
 for _name, _ufunc in (("atan2", np.arctan2), ("logaddexp", np.logaddexp), ("hypot", np.hypot)):
     define_pointwise(_name, _binary(_ufunc), "self other", _fractional)
+define_pointwise("copysign", _binary(np.copysign), BINARY, _fractional)
+for _name in ("left_shift", "right_shift"):
+    define_pointwise(
+        f"bitwise_{_name}", _binary(getattr(np, _name)), {"Tensor": "self other", "Tensor_Scalar": "self"}
+    )
 for _name in ("and", "or", "xor"):
     define_pointwise(f"bitwise_{_name}", _binary(kernel_of(f"bitwise_{_name}")), _REVERSIBLE)
     define_pointwise(f"logical_{_name}", _binary(kernel_of(f"logical_{_name}")), "self other", _bool)
@@ -259,3 +269,12 @@ define_pointwise(
     lambda self, tensor1, tensor2, value=1: self + value * tensor1 / tensor2,
     "self tensor1 tensor2",
 )
+
+
+def _complex(call: Call) -> str:
+    return "complex128" if call.tensor(0).dtype == "float64" else "complex64"
+
+
+define_pointwise("complex", lambda real, imag: kernel_of("complex")(real, imag), "real imag", _complex)
+define_pointwise("polar", lambda abs, angle: abs * np.exp(1j * angle), "abs angle", _complex)
+define_pointwise("_conj", _unary(np.conj), linear="self")

@@ -45,16 +45,17 @@ def _sliding(
     sizes: Shape, kernel_size: Shape, stride: Shape = (), padding: Shape = (0,), dilation: Shape = (1,),
     ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None,
 ) -> list[_Taps]:  # fmt: skip
-    found = []
+    found: list[_Taps] = []
     settings = (_each(each, len(sizes)) for each in (kernel_size, stride or kernel_size, padding, dilation))
     for n, size, step, pad, gap in zip(sizes, *settings):
         room = n + 2 * pad - gap * (size - 1) - 1 + (step - 1 if ceil_mode else 0)
         starts = np.arange(room // step + 1) * step - pad
         rows = starts[starts < n] + gap * np.arange(size)[:, None]
         is_inside = (rows >= 0) & (rows < n)
-        divisors = (rows < n + pad if count_include_pad else is_inside).sum(0)
-        weights = divisor_override ** (-1 / len(sizes)) if divisor_override else 1 / np.maximum(divisors, 1)
-        found.append(_Taps(np.where(is_inside, rows, _NONE), weights))
+        divisors = np.maximum((rows < n + pad if count_include_pad else is_inside).sum(0), 1)
+        if divisor_override:  # which divides just once
+            divisors = 1 if found else divisor_override
+        found.append(_Taps(np.where(is_inside, rows, _NONE), 1 / divisors))
     return found
 
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from distir.layout import Shape
 from distir.ops.aten.entries import Cast, Like, borrowed, define_as, define_op, dtype_of, unexpanded
-from distir.ops.aten.promotion import accumulated
+from distir.ops.aten.promotion import accumulated, fractional
 from distir.ops.rule import Call, NoRule, Rule
 from distir.ops.rule_helpers import axes_of, dims_of
-from distir.ops.tracing import Term, apply
+from distir.ops.tracing import Axes, Term, apply
 
 Over = int | Shape
 """One dimension or several. None at all stands for every one."""
@@ -28,7 +28,8 @@ def _accumulating(x: Term, dtype: str | None) -> Cast:
 
 def _totalling(name: str) -> Callable[..., Like]:
     def bind(x: Term, *, dim: Over = (), keepdim: bool = False, dtype: str | None = None) -> Like:
-        return Like(name, _accumulating(x, dtype), _axes(dim), keepdim=keepdim)
+        terms = _accumulating(x, dtype)
+        return Like(name, terms, _axes(dim), keepdim=keepdim, dtype=terms.dtype)
 
     return bind
 
@@ -42,7 +43,27 @@ define_as("mean mean.dim", _totalling("mean"))
 define_as("prod prod.dim_int", _totalling("prod"))
 define_as("any any.dim any.dims", _plain("any"))
 define_as("all all.dim all.dims", _plain("all"))
-define_as("logsumexp", _plain("logsumexp"))
+
+
+def exponentials(x: Term, axes: Axes) -> tuple[Term, Term]:
+    """The exponentials of `x` less its peaks along `axes`, and those peaks, which are 0 if infinite."""
+    peaks = x.max(axes, keepdims=True, initial=-np.inf)
+    peaks = np.where(np.isfinite(peaks), peaks, 0)
+    return np.exp(x - peaks), peaks
+
+
+def _logsumexp(x: Term, *, dim: Over, keepdim: bool = False) -> Term:
+    axes = axes_of(_axes(dim), x.ndim)
+    powers, peaks = exponentials(x.astype(fractional(x.dtype.name)), axes)
+    totals = np.log(powers.sum(axes, keepdims=True)) + peaks
+    return totals if keepdim else totals.squeeze(axes)
+
+
+def _logsumexp_rule(call: Call) -> Rule:
+    return replace(borrowed(_plain("logsumexp"))(call), dtypes=[fractional(call.tensor(0).dtype)])
+
+
+define_op("logsumexp", _logsumexp, _logsumexp_rule, _logsumexp)
 
 
 def _expanding(rule: Rule) -> Rule:
@@ -97,6 +118,11 @@ def _var_mean(x: Term, *, dim: Over = (), correction: float = 1, keepdim: bool =
     return variance, Like("mean", x, _axes(dim), keepdim=keepdim).result()
 
 
+def _std_mean(x: Term, *, dim: Over = (), correction: float = 1, keepdim: bool = False) -> tuple[Term, Term]:
+    variance, mean = _var_mean(x, dim=dim, correction=correction, keepdim=keepdim)
+    return np.sqrt(variance), mean
+
+
 def _moments_rule(results: int, call: Call) -> Rule:
     rule = borrowed(_variance)(call)
     return replace(rule, results=[*rule.results] * results, reductions=dict.fromkeys(rule.expanded))
@@ -106,6 +132,7 @@ define_as("linalg_vector_norm", _norm, _expanding)
 define_as("var.correction", _variance)
 define_op("std.correction", _std, partial(_moments_rule, 1), _std)
 define_op("var_mean.correction", _var_mean, partial(_moments_rule, 2), _var_mean)
+define_op("std_mean.correction", _std_mean, partial(_moments_rule, 2), _std_mean)
 
 
 def _histc(x: Any, *, bins: int = 100, min: float = 0, max: float = 0) -> Any:
@@ -135,4 +162,6 @@ define_as(
     "sort sort.stable",
     lambda x, *, dim=-1, descending=False: Like("argsort", x, axis=dim, descending=descending),
 )
+define_as("cummax", lambda x, *, dim: Like("cummax", x, axis=dim, dtype="int64"))
+define_as("cummin", lambda x, *, dim: Like("cummin", x, axis=dim, dtype="int64"))
 define_as("topk", lambda x, *, k, dim=-1, largest=True: Like("topk", x, k, axis=dim, largest=largest))

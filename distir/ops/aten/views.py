@@ -1,7 +1,10 @@
 """Views and copies: ops that keep, reorder or repeat the elements of one tensor."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from distir.layout import Shape
 from distir.ops.aten.entries import (
@@ -14,11 +17,14 @@ from distir.ops.aten.entries import (
     local_size,
     on_call,
 )
-from distir.ops.aten.pointwise import define_pointwise, first
+from distir.ops.aten.pointwise import define_pointwise, first, kernel_of
+from distir.ops.aten.promotion import common_dtype
 from distir.ops.entry import Changes
+from distir.ops.kernel_helpers import real_dtype
+from distir.ops.prim.gather import SELECT, spread
 from distir.ops.registry import defined
-from distir.ops.rule import Call, Rule
-from distir.ops.rule_helpers import axis_of, declared_shape, dims_of, moving, reduced_dims
+from distir.ops.rule import Call, Dims, NoRule, Rule
+from distir.ops.rule_helpers import axis_of, declared_shape, dims_of, moving, reduced_dims, summing
 from distir.ops.tracing import Term
 
 
@@ -125,3 +131,62 @@ define_as(
     domain=PASSES_ON,
 )
 define_pointwise("copy", lambda self, src: src, "self src", first, linear="src", shape_only=(0,))
+
+
+def _paired_rule(call: Call) -> Rule:
+    """A complex number is a last dimension of two reals."""
+    x = call.tensor(0)
+    is_real = real_dtype(x.dtype) == x.dtype
+    dims = dims_of(x.shape[:-1] if is_real else x.shape)
+    before, after = ((*dims, 2), dims) if is_real else (dims, (*dims, 2))
+    dtype = common_dtype([x.dtype, "complex64"]) if is_real else real_dtype(x.dtype)
+    return Rule([before], [after], dtypes=[dtype], flops=0)
+
+
+define_op("view_as_complex", lambda x: kernel_of("complex")(x[..., 0], x[..., 1]), _paired_rule)
+define_op("view_as_real", lambda x: np.stack([x.real, x.imag], -1), _paired_rule)
+
+
+def _window_rows(n: int, size: int, step: int) -> Any:
+    return np.arange(0, n - size + 1, step)[:, None] + np.arange(size)
+
+
+def _unfold(x: Any, *, dimension: int, size: int, step: int) -> Any:
+    dim = axis_of(dimension, x.ndim)
+    return np.moveaxis(x.take(_window_rows(x.shape[dim], size, step), dim), dim + 1, -1)
+
+
+def _unfold_backward(grad: Any, *, input_sizes: Shape, dim: int, size: int, step: int) -> Any:
+    dim, like = axis_of(dim, len(input_sizes)), np.broadcast_to(0, input_sizes)
+    return spread(
+        like, _window_rows(input_sizes[dim], size, step), np.moveaxis(grad, -1, dim + 1), SELECT, dim
+    )
+
+
+def _unfolded(shape: Shape, dim: int, attrs: Mapping[str, Any]) -> tuple[Dims, Dims]:
+    """The dimensions of a tensor and of its windows along `dim`, which stays whole."""
+    if not shape:
+        raise NoRule("a scalar has no dimension to take windows along")
+    dim, size = axis_of(dim, len(shape)), attrs["size"]
+    dims = dims_of(shape, {dim})
+    return dims, (*dims[:dim], (shape[dim] - size) // attrs["step"] + 1, *dims[dim + 1 :], size)
+
+
+def _unfold_rule(call: Call) -> Rule:
+    dims, windows = _unfolded(call.tensor(0).shape, call.attrs["dimension"], call.attrs)
+    return Rule([dims], [windows], linear=moving(call.tensor(0)), flops=0)
+
+
+def _unfold_backward_rule(call: Call) -> Rule:
+    dims, windows = _unfolded(call.attrs["input_sizes"], call.attrs["dim"], call.attrs)
+    return Rule([windows], [dims], linear=summing(call.tensor(0), {0}))
+
+
+define_op("unfold", _unfold, _unfold_rule)
+define_op(
+    "unfold_backward",
+    _unfold_backward,
+    _unfold_backward_rule,
+    localize=local_size("input_sizes"),
+    gradient=True,
+)
