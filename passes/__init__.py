@@ -5,12 +5,13 @@ from .driver.partition import partition
 from .explain import Explained
 from .explain.causes import CauseKind
 from .explain.explanation import Collective, Explanation, Move, Reason, Sites
-from .options import parse_sizes
+from .options import Choice, parse_sizes
 from .plan import Plan
 from .plan.report import Load
 
 __all__ = [
     "CauseKind",
+    "Choice",
     "Collective",
     "Explained",
     "Explanation",

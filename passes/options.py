@@ -1,19 +1,21 @@
 """The options of a compilation, and the settings by which a module hands them from pass to pass."""
 
 import base64
+import re
 from abc import ABC
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from xdsl.passes import ModulePass
 
+from distir.arguments import as_integer, unexpected
 from distir.arguments import parse_bytes as parse_bytes
-from distir.errors import FormatError
+from distir.errors import CompileError, FormatError
 from distir.formats.cluster_line import parse_line, spell_line
 from distir.graph.nodes import Block
-from distir.layout import Shape
-from distir.limits import MAX_RANKS
+from distir.layout import Mesh, Shape
+from distir.limits import MAX_MICRO_BATCHES, MAX_RANKS
 from distir.planning.cluster import Cluster, Mapper
 from distir.planning.cost import FIGURES, CostModel
 from distir.planning.topology import PartialTopology, Topology
@@ -23,9 +25,97 @@ AUTO_INPUTS, BUCKET, MEMORY = "auto_inputs", "bucket", "memory"
 memory."""
 SIZE = "size"
 """The setting that pairs the names of inputs with their usual shapes."""
+SCHEDULE, RECOMPUTE, REGATHER, SCHEDULED = "schedule", "recompute", "regather", "scheduled"
+"""The settings for the order of a pipeline, what may be recomputed, the least bandwidth of the links on which
+weights are gathered for each micro-batch, and the scheduling passes that have run."""
+SCHEDULES = ONE_F_ONE_B, INTERLEAVED, ZERO_BUBBLE = "1f1b", "interleaved", "zero-bubble"
+RECOMPUTING = AUTO, MARKED, ALL, NONE = "auto", "marked", "all", "none"
+SCHEDULING = ("stages", "micro_batches", SCHEDULE, RECOMPUTE)
+StagesLike = int | str | Sequence[str]
 SizesLike = Mapping[str, Sequence[int] | str]
 _CLUSTER, _LATENCIES, _DEVICES = "cluster", "cluster_latencies", "devices"
 _LINE, _OVERLAP = "cluster_line", "overlap"
+
+
+class Schedule(NamedTuple):
+    """The order of a pipeline, and how many `chunks` of the model each stage holds."""
+
+    name: str = ONE_F_ONE_B
+    chunks: int = 1
+
+    def __str__(self) -> str:
+        return self.name if self == as_schedule(self.name) else f"{self.name}:{self.chunks}"
+
+
+def as_schedule(given: object) -> Schedule:
+    """A schedule such as `1f1b` or `interleaved:4`."""
+    name, colon, chunks = str(given).strip().lower().partition(":")
+    is_count = chunks.strip().isdecimal() and len(chunks) < 6 and int(chunks) > 0
+    if name not in SCHEDULES or (colon and (name == ONE_F_ONE_B or not is_count)):
+        wanted = "1f1b, interleaved[:CHUNKS] or zero-bubble[:CHUNKS] as the schedule"
+        raise unexpected(wanted, given, CompileError)
+    return Schedule(name, int(chunks) if colon else 2 if name == INTERLEAVED else 1)
+
+
+def as_count(given: object, name: str) -> int:
+    """A number of stages or of micro-batches."""
+    wanted = f"a number from 1 to {MAX_MICRO_BATCHES} for {name}"
+    if (
+        isinstance(given, bool)
+        or not 1 <= (count := as_integer(given, wanted, CompileError)) <= MAX_MICRO_BATCHES
+    ):
+        raise unexpected(wanted, given, CompileError)
+    return count
+
+
+def as_stages(given: StagesLike) -> int | tuple[str, ...]:
+    """How many stages there are, or the weights that begin them, which may be one text with commas."""
+    names = given.split(",") if isinstance(given, str) else given
+    if not isinstance(names, Sequence):
+        return as_count(given, "stages")
+    if not names or not all(isinstance(name, str) and name.strip() for name in names):
+        raise unexpected("a number of stages, or the weight that begins each", given, CompileError)
+    is_number = len(names) == 1 and re.fullmatch(r"\s*[-+]?[0-9]{1,9}\s*", names[0])
+    return as_count(int(names[0]), "stages") if is_number else tuple(name.strip() for name in names)
+
+
+def as_recomputing(given: object) -> str:
+    """One of `RECOMPUTING`."""
+    if (word := str(given).strip().lower()) not in RECOMPUTING or not isinstance(given, str):
+        raise unexpected("auto, marked, all or none for recompute", given, CompileError)
+    return word
+
+
+class Choice(NamedTuple):
+    """What is settled before layouts are searched for. `mesh` is None where the program has its own."""
+
+    mesh: Mesh | None = None
+    stages: int | tuple[str, ...] = 1
+    micro_batches: int = 1
+    schedule: Schedule = Schedule()
+
+    def options(self) -> dict[str, str | int]:
+        """The options, by their names in Python, that make the same choice."""
+        found: dict[str, str | int] = {}
+        if mesh := self.mesh:
+            found["mesh"] = ",".join(f"{mesh.axis_name(axis)}={n}" for axis, n in enumerate(mesh.shape))
+        found["stages"] = self.stages if isinstance(self.stages, int) else ",".join(self.stages)
+        found["micro_batches"] = self.micro_batches
+        return found | (
+            {SCHEDULE: str(self.schedule)} if self.stages != 1 or self.schedule != Schedule() else {}
+        )
+
+
+class Stages(NamedTuple):
+    """The meshes of a pipeline, each with `chunks` pieces of the model, and the weights that begin those."""
+
+    meshes: Sequence[Mesh]
+    chunks: int
+    names: Sequence[str]
+
+
+Progress = Callable[[Choice, int, int], object]
+"""Is told of each choice that is about to be planned, how many were before it, and how many there may be."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +129,25 @@ class Options:
     strict: bool = False
     keep: bool = False
     size: SizesLike = field(default_factory=dict)
+    stages: int | tuple[str, ...] | None = None
+    micro_batches: int | None = None
+    schedule: Schedule | None = None
+    recompute: str = AUTO
+    progress: Progress = field(default_factory=lambda: lambda *_: None)
+    pipeline: Stages | None = None
+    """The stages into which the plan for the first one's mesh is cut. They follow from a `Choice`."""
+
+    def scheduling(
+        self, stages: StagesLike | None, micro_batches: object, schedule: object, recompute: object
+    ) -> "Options":
+        """These options, with those of the schedule as a user gave them. None leaves the choice open."""
+        return replace(
+            self,
+            stages=None if stages is None else as_stages(stages),
+            micro_batches=None if micro_batches is None else as_count(micro_batches, "micro_batches"),
+            schedule=None if schedule is None else as_schedule(schedule),
+            recompute=AUTO if recompute is None else as_recomputing(recompute),
+        )
 
 
 def cost_settings(cost: CostModel) -> dict[str, Any]:
@@ -78,7 +187,7 @@ def _stored_cluster(settings: Mapping[str, Any]) -> Cluster:
     )
 
 
-def _stored_cost(settings: Mapping[str, Any], figures: Mapping[str, float]) -> CostModel:
+def stored_cost(settings: Mapping[str, Any], figures: Mapping[str, float]) -> CostModel:
     """The inverse of `cost_settings`, with `figures` in place of those stored."""
     try:
         chosen = {**settings, **figures}
@@ -137,7 +246,7 @@ class CostedPass(ModulePass, ABC):
             figures = {name: float(figure) for name, figure in given.items()}
         except ValueError as error:
             raise FormatError(f"{self.name} needs numbers for its costs: {error}") from None
-        return _stored_cost(program.settings, figures)
+        return stored_cost(program.settings, figures)
 
 
 @dataclass(frozen=True)
@@ -149,6 +258,10 @@ class SearchPass(CostedPass, ABC):
     keep: bool = False
     strict: bool = False
     size: tuple[str, ...] = ()
+    stages: int | str | None = None
+    micro_batches: int | None = None
+    schedule: str | None = None
+    recompute: str | None = None
 
     def options(self, program: Block, auto: bool) -> Options:
         cost = self.cost(program)
@@ -159,4 +272,7 @@ class SearchPass(CostedPass, ABC):
             cluster = load_cluster(self.cluster)
         memory = stored_size(program, MEMORY) if self.memory is None else parse_bytes(self.memory)
         size = parse_sizes(self.size) or stored_shapes(program)
-        return Options(replace(cost, topology=None), cluster, memory, auto, self.strict, self.keep, size)
+        options = Options(replace(cost, topology=None), cluster, memory, auto, self.strict, self.keep, size)
+        given = {name: getattr(self, name) for name in SCHEDULING}
+        stored = {name: program.settings.get(name) for name, value in given.items() if value is None}
+        return options.scheduling(**given | stored)

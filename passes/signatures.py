@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from distir.errors import CompileError
-from distir.graph.nodes import Node, Slot, Value, leaves, pruned, regroup
+from distir.graph.nodes import RECOMPUTE_MARK, Node, Slot, Value, leaves, pruned, regroup
 from distir.layout import Mesh
 from distir.ops.analysis import call_of, check_results, factors_of, rule_of
 from distir.ops.builder import NodeBuilder
@@ -15,7 +15,9 @@ from distir.planning.choices import Chooser
 from distir.planning.factors import Factors, Split
 
 _Cuts = dict[tuple[int, int], tuple[int, ...]]
-_IGNORED_ATTRS = frozenset({"stop_gradient", "persistable", "struct_name", "op_role", "chunk_id", "salt"})
+_IGNORED_ATTRS = frozenset(
+    {"stop_gradient", "persistable", "struct_name", "op_role", "chunk_id", "salt", RECOMPUTE_MARK}
+)
 
 
 class Expansion(NamedTuple):

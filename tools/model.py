@@ -3,7 +3,7 @@
 import argparse
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from distir.errors import LayoutError, printable
 from distir.planning.cost import CostModel
@@ -14,7 +14,7 @@ from . import costs
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
 
-    from distir.passes import Plan
+    from distir.passes import Choice, Plan
 
     from .progress import Progress
 
@@ -42,6 +42,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--memory", metavar="SIZE", help="bound each rank's peak memory, such as 300MB")
     group.add_argument(
         "--strict", action="store_true", help="refuse communication not written as a reshard, and unknown ops"
+    )
+    group = parser.add_argument_group("schedule", "With --auto and --cluster, what is not given is chosen.")
+    group.add_argument(
+        "--stages",
+        metavar="N|NAMES",
+        help="cut the mesh's first axis into N stages of a pipeline; or the weight that begins each: 'emb,l8.*'",
+    )
+    group.add_argument("--micro-batches", type=int, metavar="N", help="run the batch in N parts")
+    group.add_argument("--schedule", help="1f1b, interleaved or zero-bubble; add :N for N chunks a stage")
+    group.add_argument(
+        "--recompute", help="auto (as the memory needs), marked (only what the model marks), all or none"
     )
     costs.add_arguments(parser)
 
@@ -77,16 +88,36 @@ def is_sharded(args: argparse.Namespace, module: "ModuleOp") -> bool:
     """Whether the options or the module's own types ask for more than one device."""
     from distir.dialects.types import describe
 
-    if args.mesh or args.shard or args.auto or args.memory or args.cluster:
+    if args.mesh or args.shard or args.auto or args.memory or args.cluster or any(_schedule(args).values()):
         return True
     described = (describe(result.type) for op in module.walk() for result in op.results)
     return any(tensor and tensor[1] for tensor in described)
 
 
-def compile_model(args: argparse.Namespace, module: "ModuleOp", cost: CostModel | None = None) -> "Plan":
+def _schedule(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in ("stages", "micro_batches", "schedule", "recompute")}
+
+
+def spell_choice(choice: "Choice") -> str:
+    """A choice as the options that make it."""
+    return " ".join(
+        f"--{name.replace('_', '-')} {shlex.quote(str(value))}" for name, value in choice.options().items()
+    )
+
+
+def compile_model(
+    args: argparse.Namespace,
+    module: "ModuleOp",
+    cost: CostModel | None = None,
+    shown: "Progress | None" = None,
+) -> "Plan":
     """The plan for a module, under the options. A `cost` stands in for their figures."""
 
     from distir.passes import parse_sizes, partition
+
+    def show(choice: "Choice", done: int, count: int) -> None:
+        if shown:
+            shown.stage(f"planning {spell_choice(choice)}", count, done)
 
     cost, cluster = cost or costs.cost_model(args), costs.cluster(args)
     return partition(
@@ -97,6 +128,8 @@ def compile_model(args: argparse.Namespace, module: "ModuleOp", cost: CostModel 
         strict=args.strict,
         cluster=cluster,
         size=parse_sizes(args.size),
+        progress=show,
+        **_schedule(args),
     )
 
 
@@ -105,7 +138,7 @@ def plan_model(args: argparse.Namespace, progress: "Progress") -> "Plan":
     progress.stage("reading")
     module = load_model(args)
     progress.stage("planning")
-    return compile_model(args, module)
+    return compile_model(args, module, shown=progress)
 
 
 def shards(args: argparse.Namespace, plan: "Plan", explicit: bool = False) -> dict[str, str]:

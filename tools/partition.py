@@ -2,7 +2,11 @@
 
 import argparse
 import json
+from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+from distir.errors import DistirError
 
 from . import model
 from .progress import progress
@@ -14,6 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model.add_arguments(parser)
     parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder to write")
     parser.add_argument("--rank", type=int, metavar="N", help="write only this rank's program")
+    parser.add_argument(
+        "--format",
+        choices=("distir", "paddle"),
+        default="distir",
+        help="whose ops and collectives the ranks get",
+    )
+    parser.add_argument("--device", choices=("gpu", "cpu"), help="what Paddle runs them on (default: gpu)")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
@@ -22,6 +33,13 @@ def run(args: argparse.Namespace) -> None:
     from distir.formats.loading import weights_beside
     from distir.runtime.folder.files import write_folder
 
+    write: Callable[..., None] = write_folder
+    if args.format == "paddle":
+        from distir.paddle.export import write_paddle_folder
+
+        write = partial(write_paddle_folder, device=args.device or "gpu")
+    elif args.device:
+        raise DistirError("--device is for --format paddle")
     with progress() as shown:
         plan = model.plan_model(args, shown)
         # The report needs every kind of rank lowered, which one who asks for a single rank has not asked for.
@@ -35,11 +53,13 @@ def run(args: argparse.Namespace) -> None:
             assert isinstance(topology, Topology)
             report["devices"] = {rank: topology.devices[rank] for rank in plan.ranks}
             extra["mapper.bin"] = mapper_bytes(topology)
+        if plan.choice:
+            report["options"] = plan.choice.options()
         if args.auto:
             report["shards"] = model.shards(args, plan)
         ranks = None if args.rank is None else [args.rank]
         shown.stage("writing", len(ranks or plan.ranks))
-        write_folder(
+        write(
             plan,
             args.output,
             ranks,
@@ -54,5 +74,7 @@ def run(args: argparse.Namespace) -> None:
     show(f"wrote {len(ranks or plan.ranks)} of {len(plan.ranks)} ranks to {args.output}")
     if wants_report:
         show_text(str(plan.report))
-    if args.auto:
+    if plan.choice:
+        show(f"chosen options: {model.spell_choice(plan.choice)}")
+    if args.auto and not plan.choice:  # with a choice, the layouts follow from its options
         show("chosen layouts:", *(f"  {option}" for option in model.shard_options(args, plan)))

@@ -17,8 +17,8 @@ class Progress:
     def __init__(self) -> None:
         self.stage("starting")
 
-    def stage(self, name: str, steps: int | None = None) -> None:
-        self.name, self.steps, self.done = name, steps, 0
+    def stage(self, name: str, steps: int | None = None, done: int = 0) -> None:
+        self.name, self.steps, self.done = name, steps, done
 
     def advance(self) -> None:
         self.done += 1

@@ -29,6 +29,12 @@ UNIVERSE = Universe(
         "dist-box": _lazy("passes.box", "BoxPass"),
         "dist-fuse": _lazy("passes.fuse", "FusePass"),
         "comm-legalize": _lazy("passes.comm_legalize", "CommLegalizePass"),
+        "dist-micro-batch": _lazy("passes.schedule.micro_batch", "MicroBatchPass"),
+        "dist-pipeline": _lazy("passes.schedule", "PipelinePass"),
+        "dist-reorder": _lazy("passes.schedule", "ReorderPass"),
+        "dist-recompute": _lazy("passes.schedule", "RecomputePass"),
+        "dist-overlap": _lazy("passes.schedule", "OverlapPass"),
+        "dist-schedule": _lazy("passes.schedule", "SchedulePass"),
         "dist-lower": _lazy("passes.lower", "LowerPass"),
     },
     all_frontends={

@@ -28,6 +28,8 @@ MICRO_BATCH, ACCUMULATE, COLLECT = "prim.micro_batch", "prim.accumulate", "prim.
 """The ops by which values enter that loop and leave it."""
 WAIT, ASYNC = "comm.wait", "async"
 """The op that ends steps or collectives in flight, and the attribute with which they were started."""
+RECOMPUTE_MARK = "fwd_recompute_id"
+"""The attribute by which Paddle numbers the ops of each region that is to be recomputed."""
 MERGED = "prim.merged."
 """What stands before an op's name where it takes and gives its merged dimensions parted."""
 INPUT_NAMES = {DATA: "name", PARAMETER: "parameter_name", KEYWORD: "name"}

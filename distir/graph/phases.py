@@ -52,14 +52,14 @@ def opened(block: Block) -> list[Phase]:
     phases, yielded = [Phase([[]])], dict[Value, Value]()
     for node in block.nodes:
         if node.name != MICRO_BATCHES:
-            phases[-1].tasks[0].append(_using(node, yielded))
+            phases[-1].tasks[0].append(with_operands(node, yielded))
             continue
         (body,), tasks = node.blocks, list[list[Node]]()
         for inner in body.nodes:
             if inner.name == TASK or not tasks:
                 tasks.append([])
             if inner.name != TASK:
-                tasks[-1].append(_using(inner, yielded))
+                tasks[-1].append(with_operands(inner, yielded))
         yielded.update(zip(leaves(node.results), body.yields))
         phases += [Phase(tasks, node.attrs["trips"], node.attrs.get("order", ())), Phase([[]])]
     return phases
@@ -73,12 +73,12 @@ def closed(block: Block, phases: Sequence[Phase]) -> Block:
     nodes, results = list[Node](), dict[Value, Value]()
     for phase, later in zip(phases, reversed(wanted)):
         if phase.trips is None:
-            nodes += [_using(node, results) for node in phase.nodes()]
+            nodes += [with_operands(node, results) for node in phase.nodes()]
             continue
         body = Block(yields=[v for node in phase.nodes() for v in leaves(node.results) if v in later])
         for task in phase.tasks:
             body.nodes += [Node(TASK, [], [], {})] if phase.order else []
-            body.nodes += [_using(node, results) for node in task]
+            body.nodes += [with_operands(node, results) for node in task]
         made = [replace(value) for value in body.yields]
         results.update(zip(body.yields, made))
         meshes = {v.layout.mesh: None for node in phase.nodes() for v in leaves(node.results) if v.layout}
@@ -88,14 +88,14 @@ def closed(block: Block, phases: Sequence[Phase]) -> Block:
     return replace(block, nodes=nodes)
 
 
-def _using(node: Node, replacements: dict[Value, Value]) -> Node:
+def with_operands(node: Node, replacements: dict[Value, Value]) -> Node:
     """A node with its operands replaced, inside its blocks too. The node itself stays as it is."""
     if not (node.blocks and replacements):
         return renamed(node, replacements)
     blocks = [
         replace(
             block,
-            nodes=[_using(inner, replacements) for inner in block.nodes],
+            nodes=[with_operands(inner, replacements) for inner in block.nodes],
             yields=[replacements.get(value, value) for value in block.yields],
         )
         for block in node.blocks

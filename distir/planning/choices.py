@@ -95,6 +95,8 @@ class Chooser:
     """The work and the communication, in seconds, of a split that expands the op."""
     usual: "Chooser | None" = None
     """For an op with dynamic sizes, the same op at its usual sizes, by which it is priced."""
+    is_resident: bool = False
+    """Whether its last tensor stays in memory throughout, as an input does."""
 
     def __post_init__(self) -> None:
         factors, mesh = self.factors, self.mesh

@@ -36,10 +36,11 @@ class Edge(NamedTuple):
 
 
 class MemoryPrice(NamedTuple):
-    """Seconds charged for each byte that an op holds beyond its allowance."""
+    """Seconds charged for each byte that an op holds beyond its allowance, and for each that is resident."""
 
     seconds: float = 0.0
     allowance: float = 0.0
+    resident: float = 0.0
 
 
 _FREE = MemoryPrice()
@@ -162,6 +163,9 @@ class Search:
             if memory.seconds:
                 held = np.array([chooser.local_bytes(split, chooser.held) for split in menu.splits])
                 seconds += memory.seconds * np.maximum(held - memory.allowance, 0)
+            if memory.resident and chooser.is_resident:
+                last = [0] * (len(chooser.tensors) - 1) + [1]
+                seconds += memory.resident * np.array([chooser.local_bytes(each, last) for each in menu.splits])
             # Mesh order wins ties, since every spelling of a layout can say it.
             self._own[key] = self._ticks(seconds + menu.reordered * self.tick)
         return self._own[key]

@@ -10,7 +10,7 @@ from distir.convert.from_xdsl import read
 from distir.planning.arguments import CostLike, as_cost
 from distir.support import paused_gc
 
-from ..options import Options, SizesLike, parse_bytes
+from ..options import Options, Progress, SizesLike, StagesLike, parse_bytes
 from ..plan import Plan
 from ..propagate import propagate
 
@@ -29,6 +29,11 @@ def partition(
     keep: bool = False,
     cluster: "ClusterLike | None" = None,
     size: SizesLike | None = None,
+    stages: StagesLike | None = None,
+    micro_batches: int | None = None,
+    schedule: str | None = None,
+    recompute: str | None = None,
+    progress: Progress | None = None,
 ) -> Plan:
     """Plan a module for all its ranks.
 
@@ -36,6 +41,11 @@ def partition(
     `"300MB"`. `strict` refuses communication that is not written as a reshard, and ops without a rule.
     `keep` takes every distributed type as given. `cluster` (or its dict or file) has real links and devices.
     `size` has the usual shapes of dynamic inputs by name, such as `{"ids": (16, 1)}`, for pricing alone.
+
+    With `auto` and a `cluster`, a module that has no mesh gets one, with stages and micro-batches. The next
+    four fix what would be chosen. `stages` is their number, or the weight that begins each. `schedule` is
+    "1f1b", "interleaved" or "zero-bubble", with ":N" for so many chunks a stage. `recompute` is "auto",
+    "marked", "all" or "none". `progress` is called with each choice that is tried, its number and their count.
     """
     options = Options(
         as_cost(cost),
@@ -44,7 +54,9 @@ def partition(
         strict=as_flag(strict, "strict"),
         keep=as_flag(keep, "keep"),
         size={} if size is None else size,
-    )
+    ).scheduling(stages, micro_batches, schedule, recompute)
+    if progress is not None:
+        options = replace(options, progress=progress)
     if cluster is not None:
         from distir.runtime.local import load_cluster
 

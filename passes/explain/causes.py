@@ -83,7 +83,7 @@ class Causes:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._signatures = plan, Signatures()
-        self._sources = {node.origin: node for node in plan.source.walk() if node.origin}
+        self._sources = {node.origin: node for node in plan.searched.walk() if node.origin}
         self._flows: list[_Flow] = []
         self._bound: _Roots = self._written()
         self._unbound: _Roots = []
@@ -138,7 +138,7 @@ class Causes:
 
     def _written(self) -> _Roots:
         """Annotations leave no op behind: each is the version of its tensor that has its layout."""
-        source, first = self._plan.source, dict[Value | None, Value]()
+        source, first = self._plan.searched, dict[Value | None, Value]()
         outputs = {port(node): node for node in source.outputs().values()}
         asked: dict[tuple[Value | None, Layout | None], Cause] = {}
         for node in source.walk():
@@ -164,7 +164,7 @@ class Causes:
         ]
 
     def _ports(self) -> None:
-        source, program = self._plan.source, self._plan.propagated
+        source, program = self._plan.searched, self._plan.propagated
         inputs, outputs = source.inputs(), source.outputs()
         updated = {port(node): name for name, node in source.state().items()}
 

@@ -15,8 +15,9 @@ from distir.support import paused_gc
 from ..box import layout_of, steps_of
 from ..lower.rank import meshes_of
 from ..plan import Plan
-from ..plan.report import Load, busiest_rank, traffic_of
+from ..plan.report import Load, traffic_of
 from ..splices import SplitSplice, split_splice
+from ..usual_sizes import as_priced
 from .causes import Cause, CauseKind, Causes, Site
 from .folding import glob, runs, stem
 
@@ -158,7 +159,7 @@ class Explanation:
         self.plan = plan
         with paused_gc():
             self._causes = Causes(plan)
-        self.busiest_rank = busiest_rank(plan.loads)
+        self.busiest_rank = plan.busiest_rank
         self.meshes: list[Mesh] = sorted(meshes_of(plan.propagated), key=lambda mesh: mesh.ids)
 
     @cached_property
@@ -277,7 +278,7 @@ class _ReshardIndex:
     """Ties each tensor of each collective to the reshard that it is a step of, and that to its causes."""
 
     def __init__(self, plan: Plan, causes: Causes) -> None:
-        self.boxed, self.priced, self.causes = plan.boxed, plan.priced, causes
+        self.boxed, self.priced, self.causes = plan.boxed, as_priced(plan.boxed), causes
         self.maker: dict[Value, Node] = {}
         self.first_user: dict[Value, Node] = {}
         self.reshard: dict[Value, Node] = {}

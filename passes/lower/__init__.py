@@ -12,17 +12,16 @@ from distir.convert.to_xdsl import rewrite
 from distir.errors import CompileError
 from distir.graph.nodes import Block
 
-from ..options import MEMORY, stored_size
+from ..options import MEMORY, stored_cost, stored_size
 from ..usual_sizes import as_priced
 from ..verify import verify_layouts
 from .rank import Lowering, meshes_of, ranks_of
-from .work import Work
 
 
 @dataclass(frozen=True)
 class LowerPass(ModulePass):
-    """Needs a boxed module. Leaves one rank's program, with nothing of the dist dialect in it, and with the
-    ops of `target` in place of `prim` ops."""
+    """Needs a boxed module, and schedules it if no pass has. Leaves one rank's program, with nothing of the
+    dist dialect in it, and with the ops of `target` in place of `prim` ops."""
 
     name = "dist-lower"
 
@@ -30,20 +29,19 @@ class LowerPass(ModulePass):
     target: str | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        from ..schedule import Scheduler  # late, as it measures nodes by lowering them
+
         boxed = read(op)
         verify_layouts(boxed)
         lowering, memory = Lowering(boxed, self.rank), stored_size(boxed, MEMORY)
         if self.rank not in ranks_of(meshes_of(boxed)):
             raise CompileError(f"rank {self.rank} is on none of the program's meshes")
-        if memory is not None and (peak := _least_peak(boxed, lowering)) > memory:
+        scheduler = Scheduler(boxed, stored_cost(boxed.settings, {}))
+        if scheduler.program is not boxed:
+            lowering = Lowering(scheduler.program, self.rank)
+        if memory is not None and (peak := scheduler.least_timeline.peak_of(self.rank)) > memory:
             raise CompileError(
                 f"rank {self.rank} would hold {peak:,} bytes, but the module was planned for {memory:,}: "
                 "run dist-box and dist-fuse with no options of their own"
             )
         rewrite(op, legalize(lowering.program, self.target or default_target(boxed)))
-
-
-def _least_peak(boxed: Block, lowering: Lowering) -> int:
-    if (priced := as_priced(boxed)) is not boxed:
-        lowering = Lowering(priced, lowering.rank)
-    return Work(lowering.program, lowering.by_rank, least=True).peak_bytes

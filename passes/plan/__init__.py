@@ -1,6 +1,7 @@
 """A partitioned program: every rank's part, and what it costs."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 
 from xdsl.dialects.builtin import ModuleOp
@@ -9,23 +10,28 @@ from distir.arguments import as_integer
 from distir.convert.legalize import default_target, legalize
 from distir.convert.to_xdsl import write
 from distir.errors import CompileError
-from distir.graph.nodes import UPSTREAM_DIALECTS, Block, Node, port
-from distir.layout import Tensor
+from distir.graph.nodes import UPSTREAM_DIALECTS, Block, Node, leaves, port
+from distir.graph.phases import opened
+from distir.layout import DYNAMIC, Tensor
 from distir.planning.cost import CostModel
 from distir.runtime.manifest import Manifest, Port
 from distir.support import paused_gc
 
 from ..box import box, layout_of
 from ..fuse import fuse
-from ..lower.rank import ranks_of
-from ..lower.work import Work
+from ..lower.rank import meshes_of, ranks_of
+from ..options import BUCKET, Choice
+from ..schedule import Scheduler
+from ..timeline import Timeline
+from ..timeline.meter import Meter
 from ..usual_sizes import as_priced
 from .report import Load, Report, traffic_of
 from .templates import Templates
 
 
 class Plan:
-    """A partitioned program. `source` is its canonical form, and `propagated` and `boxed` its stages."""
+    """A partitioned program. `source` is its canonical form, and `propagated`, `boxed` and `scheduled` what the
+    passes make of it. `searched` is the source as the search saw it, and `choice` what was settled before."""
 
     def __init__(
         self,
@@ -37,7 +43,17 @@ class Plan:
         keep: bool = False,
     ) -> None:
         self.source, self.propagated, self.cost, self.fallbacks = source, propagated, cost, fallbacks
-        self.keep = keep
+        self.keep, self.searched = keep, source
+        self.choice: Choice | None = None
+
+    def with_settings(self, settings: Mapping[str, object]) -> "Plan":
+        """The same layouts under other settings for the later passes. None removes a setting."""
+        merged = {k: v for k, v in {**self.propagated.settings, **settings}.items() if v is not None}
+        propagated = replace(self.propagated, settings=merged)
+        plan = Plan(self.source, propagated, self.cost, self.fallbacks, keep=self.keep)
+        if BUCKET not in settings:
+            plan.boxed = replace(self.boxed, settings=merged)
+        return plan
 
     @cached_property
     def boxed(self) -> Block:
@@ -45,21 +61,36 @@ class Plan:
             return fuse(box(self.propagated, self.cost))
 
     @cached_property
+    def _scheduler(self) -> Scheduler:
+        with paused_gc():
+            return Scheduler(self.boxed, self.cost)
+
+    @property
+    def scheduled(self) -> Block:
+        return self._scheduler.program
+
+    @property
+    def has_recomputed(self) -> bool:
+        """Whether anything is made twice for the sake of memory."""
+        return self._scheduler.has_recomputed
+
+    @property
+    def timeline(self) -> Timeline:
+        """Each rank's time and memory."""
+        return self._scheduler.timeline
+
+    @cached_property
     def _templates(self) -> Templates:
-        return Templates(self.boxed)
+        return Templates(self.scheduled)
 
     @cached_property
     def priced(self) -> Block:
-        """`boxed`, node for node, at the usual sizes that it was planned for."""
-        return as_priced(self.boxed)
-
-    @cached_property
-    def _priced_templates(self) -> Templates:
-        return self._templates if self.priced is self.boxed else Templates(self.priced)
+        """`scheduled`, node for node, at the usual sizes that it was planned for."""
+        return as_priced(self.scheduled)
 
     @cached_property
     def ranks(self) -> tuple[int, ...]:
-        return ranks_of(self._templates.meshes)
+        return ranks_of(meshes_of(self.boxed))
 
     @cached_property
     def _target(self) -> str:
@@ -94,28 +125,42 @@ class Plan:
 
     @cached_property
     def loads(self) -> dict[int, Load]:
-        """Each rank's work, traffic and peak memory."""
-        loads = {}
+        """Each rank's work, traffic, peak memory, and the time at which it finishes."""
         with paused_gc():
-            rates: dict[int, float] = {}
-            for mesh in self._templates.meshes:
-                rates |= dict.fromkeys(mesh.ids, self.cost.rate(mesh))
-            traffic = traffic_of(self.priced, self.ranks, self.cost)
-            for rank, (count, received, sent, seconds) in zip(self.ranks, traffic):
-                work = self._priced_templates.of(rank).work
-                seconds += work.seconds(self.cost, rates[rank])
-                loads[rank] = Load(count, received, sent, work.flops, work.peak_bytes, seconds)
-        return loads
+            timeline, traffic = self.timeline, self._traffic
+            lanes = {rank: lane for lane in timeline.timed_lanes for rank in lane.ranks}
+            return {
+                rank: Load(
+                    *moved[:3], lanes[rank].flops, timeline.holdings(lanes[rank]).peak, lanes[rank].seconds
+                )
+                for rank, moved in zip(self.ranks, traffic)
+            }
 
     @cached_property
+    def busiest_rank(self) -> int:
+        """The rank whose own work and traffic take longest."""
+        busy = {rank: lane.work_seconds for lane in self.timeline.timed_lanes for rank in lane.ranks}
+        for rank, (*_, seconds) in zip(self.ranks, self._traffic):
+            busy[rank] += seconds
+        return max(self.ranks, key=lambda rank: (busy[rank], self.loads[rank]))
+
+    @cached_property
+    def _traffic(self) -> list[tuple[int, int, int, float]]:
+        return traffic_of(self.priced, self.ranks, self.cost)
+
+    @property
+    def least_timeline(self) -> Timeline:
+        """The timeline if every size that is only assumed were 0."""
+        return self._scheduler.least_timeline
+
+    @property
     def least_peak_bytes(self) -> int:
-        """The highest peak of any rank if every size that is only assumed were 0."""
-        lowerings = {self._priced_templates.of(rank).lowering for rank in self.ranks}
-        return max(Work(each.program, each.by_rank, least=True).peak_bytes for each in lowerings)
+        """A peak that no input stays below."""
+        return self.least_timeline.peak_bytes
 
     @cached_property
     def report(self) -> Report:
-        return Report.of(self.loads, list(self.fallbacks))
+        return Report.of(self.loads, self.busiest_rank, list(self.fallbacks))
 
     @cached_property
     def manifest(self) -> Manifest:

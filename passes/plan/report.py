@@ -7,17 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from distir.graph.nodes import STEP, Block
+from distir.graph.nodes import MICRO_BATCHES, STEP, Block
+from distir.layout import Tensor
 from distir.planning.cost import CostModel
+from distir.planning.step import Step
 from distir.planning.traffic import step_channel, step_traffic
 
 from ..box import steps_of
-from ..splices import split_splice
+from ..splices import SplitSplice, split_splice
 
 
 @dataclass(frozen=True, order=True)
 class Load:
-    """One rank's share. The ops inside branches and loops count once each."""
+    """One rank's share. The ops inside branches and loops count once each, and once for each micro-batch."""
 
     collectives: int
     received_bytes: int
@@ -27,22 +29,18 @@ class Load:
     seconds: float
 
 
-def busiest_rank(loads: Mapping[int, Load]) -> int:
-    """The rank that takes longest."""
-    return max(loads, key=lambda rank: (loads[rank].seconds, loads[rank]))
-
-
 @dataclass(frozen=True)
 class Report(Load):
-    """The load of the rank that takes longest, but with the highest peak of any rank."""
+    """The load of the busiest rank, but with the highest peak of any rank, and the time until all are done."""
 
     fallbacks: tuple[str, ...]
 
     @classmethod
-    def of(cls, loads: Mapping[int, Load], fallbacks: Sequence[str]) -> "Report":
-        busiest = loads[busiest_rank(loads)]
-        peak = max(load.peak_bytes for load in loads.values())
-        return cls(**asdict(busiest) | {"peak_bytes": peak}, fallbacks=tuple(sorted(fallbacks)))
+    def of(cls, loads: Mapping[int, Load], busiest: int, fallbacks: Sequence[str]) -> "Report":
+        most = {
+            name: max(getattr(load, name) for load in loads.values()) for name in ("peak_bytes", "seconds")
+        }
+        return cls(**asdict(loads[busiest]) | most, fallbacks=tuple(sorted(fallbacks)))
 
     def __str__(self) -> str:
         text = (
@@ -62,8 +60,19 @@ class Report(Load):
 def traffic_of(boxed: Block, ranks: Sequence[int], cost: CostModel) -> list[tuple[int, int, int, float]]:
     """Each rank's collectives, bytes received, bytes sent, and the seconds that they take."""
     counts, seconds = np.zeros((3, len(ranks)), np.int64), np.zeros(len(ranks))
-    known = np.array(ranks)
-    for pairs, times in Counter(tuple(steps_of(n)) for n in boxed.walk() if n.name == STEP).items():
+    known, steps, splices = (
+        np.array(ranks),
+        Counter[tuple[tuple[Step, Tensor], ...]](),
+        Counter[SplitSplice](),
+    )
+    for outer in boxed.nodes:
+        trips = outer.attrs["trips"] if outer.name == MICRO_BATCHES else 1
+        for node in Block([outer]).walk() if outer.blocks else (outer,):
+            if node.name == STEP:
+                steps[tuple(steps_of(node))] += trips
+            elif spliced := split_splice(node):
+                splices[spliced] += trips
+    for pairs, times in steps.items():
         moved = np.zeros_like(counts)
         for step, tensor in pairs:
             traffic = step_traffic(step, tensor)
@@ -73,7 +82,7 @@ def traffic_of(boxed: Block, ranks: Sequence[int], cost: CostModel) -> list[tupl
             moved[2, at] += traffic.sent
         counts += times * moved
         seconds += times * step_channel(pairs[0][0], cost).seconds(moved[0], moved[1])
-    for spliced, times in Counter(filter(None, map(split_splice, boxed.walk()))).items():
+    for spliced, times in splices.items():
         traffic = spliced.traffic()
         at = np.searchsorted(known, traffic.ranks)
         counts[:, at] += times * np.array([traffic.collectives, traffic.received, traffic.sent])

@@ -14,7 +14,7 @@ from distir.graph.nodes import Block, Node, Word, leaves
 from distir.layout import DYNAMIC, Mesh
 
 from ..lower.rank import Lowering, meshes_of
-from ..lower.work import Work
+from ..timeline import traits_of
 
 
 class Template:
@@ -60,10 +60,6 @@ class Template:
         filled = [format_attribute(each[find][key]) for find, key in gaps]
         return "".join([filled[int(piece)] if at % 2 else piece for at, piece in enumerate(pieces)])
 
-    @cached_property
-    def work(self) -> Work:
-        return Work(self.lowering.program, self.lowering.by_rank)
-
 
 class Templates:
     """The template of each rank of a boxed program, made on demand."""
@@ -73,19 +69,8 @@ class Templates:
         self._made: dict[tuple[Hashable, ...], Template] = {}
 
     @cached_property
-    def _traits(self) -> dict[int, list[Hashable]]:
-        """What tells ranks apart: the meshes that they are on, and their uneven shards."""
-        traits: dict[int, list[Hashable]] = {}
-        for mesh in self.meshes:
-            for rank in mesh.ids:
-                traits.setdefault(rank, []).append(mesh)
-        values = {(v.tensor.shape, v.layout) for node in self.boxed.walk() for v in leaves(node.results)}
-        for shape, layout in values:
-            if layout and not layout.is_even(shape):
-                starts, stops = layout.boxes(tuple(max(n, 0) for n in shape))
-                for rank, local in zip(layout.mesh.ids, (stops - starts).tolist()):
-                    traits[rank].append(tuple(local))
-        return traits
+    def _traits(self) -> dict[int, tuple[Hashable, ...]]:
+        return traits_of(self.boxed.walk(), self.meshes)
 
     @cached_property
     def _positions(self) -> dict[Mesh | None, list[int]]:
@@ -103,7 +88,7 @@ class Templates:
     def of(self, rank: int) -> Template:
         if rank not in self._traits:
             raise CompileError(f"rank {rank} is on none of the program's meshes")
-        if (key := tuple(self._traits[rank])) not in self._made:
+        if (key := self._traits[rank]) not in self._made:
             self._made[key] = Template(self._part([each for each in key if isinstance(each, Mesh)]), rank)
         return self._made[key]
 

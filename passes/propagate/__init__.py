@@ -1,6 +1,8 @@
 """dist-propagate: gives every value a layout, at the least cost for the whole program."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -12,10 +14,14 @@ from distir.graph.nodes import Block, port
 
 from ..canonicalize import canonicalize
 from ..canonicalize.merged_dims import parted_forms
-from ..options import AUTO_INPUTS, Options, SearchPass, cost_settings
+from ..options import AUTO_INPUTS, Choice, Options, SearchPass, cost_settings
 from ..plan import Plan
 from .compare_forms import quickest_form
-from .memory_bound import best_plan
+from .loops import flattened
+from .memory_bound import DoesNotFit, best_plan
+
+if TYPE_CHECKING:
+    from ..schedule.rows import Rows
 
 
 def propagate(program: Block, options: Options) -> Plan:
@@ -23,15 +29,44 @@ def propagate(program: Block, options: Options) -> Plan:
     if not program.nodes:
         raise CompileError("the program has no ops")
     canonicalize(program)
-    plans, errors = [], []
-    for form in [program] if options.keep else parted_forms(program):
+    chooses = options.auto and options.cluster is not None and not options.keep
+    if chooses or options.stages not in (None, 1) or options.schedule or options.micro_batches:
+        from .choices import best_choice
+
+        return best_choice(program, options, partial(_plan_of, program, options))
+    try:
+        return _quickest_form(program, options)
+    except DoesNotFit as refusal:
+        from .choices import first_to_fit
+
+        return first_to_fit(program, refusal, partial(_plan_of, program, options))
+
+
+def _plan_of(program: Block, options: Options, choice: Choice, rows: "Rows | None") -> Plan:
+    """The best plan of a canonical program under one choice."""
+    from ..schedule.micro_batch import micro_batch
+    from .stages import on_mesh, stages_of
+
+    cut = micro_batch(replace(program, mesh=choice.mesh or program.mesh), choice.micro_batches, rows)
+    if pipeline := stages_of(cut, choice):
+        cut = on_mesh(cut, pipeline.meshes[0])
+    plan = _quickest_form(cut, replace(options, pipeline=pipeline, schedule=choice.schedule))
+    plan.source, plan.choice = program, choice
+    return plan
+
+
+def _quickest_form(program: Block, options: Options) -> Plan:
+    plans, errors, flat = [], [], flattened(program)
+    for form in [flat] if options.keep else parted_forms(flat):
         try:
             plans.append(_best_plan(form, options))
         except CompileError as error:  # another form may need less memory, or no communication
             errors.append(error)
     if not plans:
         raise errors[0]
-    return quickest_form(plans)
+    plan = quickest_form(plans)
+    plan.source = plan.source if flat is program else program
+    return plan
 
 
 def _best_plan(program: Block, options: Options) -> Plan:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from distir.graph.nodes import STEP, Block, leaves
+from distir.graph.nodes import STEP, Block
 from distir.layout import Mesh
 from distir.planning.cluster import Cluster
 from distir.planning.cost import CostModel
@@ -11,9 +11,11 @@ from distir.planning.topology import PartialTopology, Topology
 from distir.planning.traffic import Route
 
 from ..box import steps_of
+from ..lower.rank import ranks_of
 from ..options import Options
 from ..plan import Plan
 from .memory_bound import best_plan
+from .stages import meshes_in
 
 _WORTH_MOVING = 0.95
 """The share of the traffic's time below which another mapping is worth a second search."""
@@ -38,7 +40,7 @@ def best_plan_on(program: Block, cluster: Cluster, options: Options) -> Plan:
         plan = planned_on(topology := PartialTopology(cluster, cluster.mapping, flat))
         topology.device_ids(plan.ranks)  # refuses a rank that the mapper leaves out
         return plan
-    if cluster.uniform and 0 < len(named := _named_ranks(program)) <= len(cluster.workers):
+    if cluster.uniform and 0 < len(named := _named_ranks(program, options)) <= len(cluster.workers):
         in_order = PartialTopology(cluster, dict(zip(named, cluster.devices)), flat)
         plan = planned_on(in_order)
         volumes = _volumes(plan)
@@ -56,12 +58,9 @@ def best_plan_on(program: Block, cluster: Cluster, options: Options) -> Plan:
     return plan
 
 
-def _named_ranks(program: Block) -> list[int]:
+def _named_ranks(program: Block, options: Options) -> list[int]:
     """The ranks of every mesh in a program, in order."""
-    meshes = {program.mesh}
-    for node in program.walk():
-        meshes |= {node.mesh, *(value.layout.mesh for value in leaves(node.results) if value.layout)}
-    return sorted({rank for mesh in meshes if mesh is not None for rank in mesh.ids})
+    return list(ranks_of(options.pipeline.meshes if options.pipeline else meshes_in(program)))
 
 
 def _volumes(plan: Plan) -> dict[Route, Volume]:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from distir.errors import CompileError, DistirError
 from distir.graph.nodes import RESHARD, TO_LOCAL, Block, Node, Value, is_constant, leaves, pruned
 from distir.layout import Layout, Mesh, Tensor
-from distir.layout.tensor import nominal
 from distir.planning.cost import CostModel
 from distir.planning.factors import Split
 from distir.planning.reshard import plan_reshard
@@ -30,8 +29,6 @@ class Policy:
 
     cost: CostModel
     strict: bool = False
-    regather: bool = False
-    """Gather again for each use, rather than keep a gathered tensor from one use to the next."""
 
 
 def laid_out(value: Value, layout: Layout | None) -> Value:
@@ -143,9 +140,7 @@ class Emitter:
         node = Node(RESHARD, [best.value], [value], {}, None, user.origin, user.location)
         self.scopes[depth][0].nodes.append(node)
         self.generated.add(node)
-        grows = Tensor(layout.local_shape(nominal(tensor.shape))).size > _local_size(versions[0])
-        if not (self.policy.regather and grows):
-            self._keep(versions, value, depth)
+        self._keep(versions, value, depth)
         return value
 
     def _keep(self, versions: list[Version], value: Value, depth: int) -> None:
@@ -245,10 +240,6 @@ class Emitter:
 def _layout(version: Version) -> Layout:
     assert version.value.layout is not None
     return version.value.layout
-
-
-def _local_size(version: Version) -> int:
-    return Tensor(_layout(version).local_shape(nominal(version.value.shape))).size
 
 
 _Inner = tuple[Node, Signature | None, Split, list[bool]]

@@ -1,22 +1,29 @@
 """Finds a quick plan whose peak memory is within a bound."""
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 from distir.errors import CompileError
-from distir.graph.nodes import Block, Value, port
+from distir.graph.nodes import STEP, TASK, Block, Value, port
 from distir.layout import DYNAMIC, Layout, Mesh
 from distir.planning.choices import shard_bytes
 from distir.planning.factors import Split
 from distir.planning.search import MemoryPrice
 
-from ..options import Options
+from ..flow import may_train
+from ..fuse import BUCKET_BYTES
+from ..options import BUCKET, MEMORY, Options
 from ..plan import Plan
+from ..plan.shortage import what_takes_memory
 from .search import Planner
+from .weights import SMALL_PROGRAM, weigh_weights
 
 HALVINGS = 3
+NEAR_BUCKETS = 8
+"""A plan that is further than so many buckets from the bound is not tried without fusion."""
 MOST_ANNOTATIONS = 200
 ANNOTATION_BUDGET = 100_000
 """How many ops may be planned, over all the plain annotations that are tried."""
@@ -27,44 +34,73 @@ _Spread = tuple[int | None, ...]
 """For each mesh axis, the dimension that it splits."""
 
 
+class DoesNotFit(CompileError):
+    """No plan was found within the bound on memory."""
+
+    least_peak: int
+
+
 def best_plan(program: Block, options: Options) -> Plan:
     """The quickest plan found for a canonical program, priced by `options.cost` alone."""
     planner = Planner(program, options)
-    plan = planner.quickest()
-    if options.memory is None or plan.report.peak_bytes <= options.memory:
-        return plan
-    found = _Found(options.memory, plan)
-    _raise_prices(planner, found, plan)
-    if options.auto:
-        _try_annotations(planner, found, plan.report.seconds)
+    has_loop = any(node.name == TASK for node in program.nodes)
+    if options.memory is None and not options.cost.overlap:
+        return planner.quickest()
+    found, is_small = _Found(options.memory), len(program.nodes) <= SMALL_PROGRAM
+    plain = planner.quickest() if is_small or not (has_loop or options.cost.overlap) else None
+    if plain and found.offer(plain) and not (plain.has_recomputed or options.cost.overlap):
+        return plain
+    if has_loop or options.cost.overlap or may_train(program.nodes):
+        weigh_weights(planner, found.offer, lambda: found.fitting)
+    is_tight = found.fitting is None or (is_small and found.fitting.has_recomputed and not options.cluster)
+    if is_tight and options.memory is not None and (is_small or not (options.auto and options.cluster)):
+        unbounded = (plain or planner.quickest()).with_settings({MEMORY: None})
+        _raise_prices(planner, found, unbounded)
+        if options.auto and not has_loop:
+            _try_annotations(planner, found, unbounded.report.seconds)
     if best := found.fitting or found.possible:
         return best
-    raise CompileError(
-        f"no plan was found that fits in {options.memory:,} bytes a rank: "
-        f"the least peak found is {found.least_peak:,} bytes ({found.least_peak / 1e6:.1f} MB)"
-    )
+    raise found.refusal()
 
 
 class _Found:
     """The best of the plans offered. Keeping them all would take many times the program's memory."""
 
-    def __init__(self, memory: int, first: Plan) -> None:
-        self.memory, self.least_peak = memory, first.least_peak_bytes
-        self.assumes_sizes = self.least_peak < first.report.peak_bytes
+    def __init__(self, memory: int | None) -> None:
+        self.memory = math.inf if memory is None else memory
         self.fitting: Plan | None = None
         self.possible: Plan | None = None
         """The quickest plan that fits if the dynamic sizes are smaller than assumed."""
-        self.offer(first)
+        self._least: Plan | None = None
 
     def offer(self, plan: Plan) -> bool:
-        """Says whether the plan fits."""
-        least = plan.least_peak_bytes if self.assumes_sizes else plan.report.peak_bytes
-        self.least_peak = min(self.least_peak, least)
-        if fits := plan.report.peak_bytes <= self.memory:
-            self.fitting, self.possible = _quicker(self.fitting, plan), None
-        elif least <= self.memory and self.fitting is None:
-            self.possible = _quicker(self.possible, plan)
-        return fits
+        """Says whether the plan fits, if need be without fusion."""
+        if self._fits(plan):
+            return True
+        is_fused = any(node.name == STEP and len(node.results) > 1 for node in plan.boxed.walk())
+        is_near = plan.report.peak_bytes - self.memory <= NEAR_BUCKETS * BUCKET_BYTES
+        return is_fused and is_near and self._fits(plan.with_settings({BUCKET: 0}))
+
+    def _fits(self, plan: Plan) -> bool:
+        if plan.report.peak_bytes <= self.memory:
+            self.fitting, self.possible, self._least = _quicker(self.fitting, plan), None, None
+            return True
+        if self.fitting is None:
+            if plan.least_peak_bytes <= self.memory:
+                self.possible = _quicker(self.possible, plan)
+            if self._least is None or plan.least_peak_bytes < self._least.least_peak_bytes:
+                self._least = plan
+        return False
+
+    def refusal(self) -> DoesNotFit:
+        assert self._least is not None
+        peak = self._least.least_peak_bytes
+        error = DoesNotFit(
+            f"no plan was found that fits in {self.memory:,} bytes a rank: the least peak found is "
+            f"{peak:,} bytes ({peak / 1e6:.1f} MB), with {what_takes_memory(self._least.least_timeline)}"
+        )
+        error.least_peak = peak
+        return error
 
 
 def _quicker(old: Plan | None, new: Plan) -> Plan:
@@ -81,7 +117,7 @@ def _raise_prices(planner: Planner, found: _Found, unbounded: Plan) -> None:
 
     def fits(price: MemoryPrice) -> bool:
         if (splits := tuple(planner.search.solve(price))) not in tried:
-            tried[splits] = any(found.offer(planner.planned(splits, frugal)) for frugal in (False, True))
+            tried[splits] = found.offer(planner.planned(splits))
         return tried[splits]
 
     peak = unbounded.report.peak_bytes
@@ -111,7 +147,7 @@ def _try_annotations(planner: Planner, found: _Found, floor: float) -> None:
             found.offer(Planner(program, options, inputs).quickest())
 
 
-def _plain_annotations(planner: Planner, memory: int) -> Iterator[dict[Value, Layout]]:
+def _plain_annotations(planner: Planner, memory: float) -> Iterator[dict[Value, Layout]]:
     """Layouts for the free inputs: one for the data and one for the weights, and then one for each shape.
 
     Those under which the inputs take least come first, and none under which they alone are too large.

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from distir.errors import CompileError
 from distir.graph.control_flow import LOOPS, Carried, ControlFlow
 from distir.graph.nodes import (
+    ACCUMULATE,
+    COLLECT,
     FETCH,
     FROM_LOCAL,
     INPUT_NAMES,
@@ -18,6 +20,7 @@ from distir.graph.nodes import (
     SCF_FOR,
     SCF_IF,
     SHARD_TENSOR,
+    TASK,
     TO_LOCAL,
     VIEWING,
     Block,
@@ -46,8 +49,8 @@ from .widen_sums import widen_sums
 
 ASSUMED_TRIPS = 16
 """How often a loop's body is taken to run."""
-KEPT_TYPE_DEPTH = 10
-"""A change to a kept type is priced as if this many loops deep, so the op gives that type if it can."""
+KEPT_TYPE_REPEATS = 2**40
+"""A change to a kept type is priced as if it ran so often, so the op gives that type if it can."""
 INPUT_MEMORY_WEIGHT = 8
 """How much more an input weighs as memory than an intermediate, which is soon freed."""
 
@@ -57,7 +60,7 @@ Action = Callable[["_Writing"], object]
 class _Source(NamedTuple):
     variable: int
     result: int
-    loops: int
+    repeats: float
 
 
 class _Use(NamedTuple):
@@ -96,7 +99,10 @@ class ShardingProblem:
         self._bounded: set[Value] = set()
         """The results of bounded ops."""
         self._by_products: dict[Value, Node] = {}
-        self._loops = 0
+        self._repeats = 1
+        """How often the node at hand runs."""
+        self._edge_values: list[Value] = []
+        self._resident = cache(lambda chooser: replace(chooser, is_resident=True))
         self._bound, self._carrying = cache(_bound), cache(Chooser.carrying)
         self._priced_as = cache(lambda chooser, usual: replace(chooser, usual=usual))
         self._choosers: dict[tuple[object, ...], Chooser] = {}
@@ -115,6 +121,14 @@ class ShardingProblem:
         for action in self._actions:
             action(writing)
         return widen_sums(replace(self.program, nodes=emitter.finish(), mesh=None), policy.strict)
+
+    def weighted(self, weights: Mapping[Value, float]) -> Problem:
+        """The problem in which the moving of some values counts so many times over."""
+        edges = [
+            edge._replace(repeats=edge.repeats * weights[value]) if value in weights else edge
+            for edge, value in zip(self.problem.edges, self._edge_values)
+        ]
+        return replace(self.problem, edges=edges)
 
     @cached_property
     def _read(self) -> set[Value]:
@@ -144,6 +158,9 @@ class ShardingProblem:
     def _node(self, node: Node) -> Action:
         mesh, name = self.assignment.mesh[node], node.name
         operands, results = leaves(node.operands), leaves(node.results)
+        if name == TASK:
+            self._repeats = node.attrs["trips"] or 1
+            return lambda w: w.emitter.add(node)
         if node.blocks:
             return self._control_flow(node, mesh)
         if node in self.assignment.local_nodes:
@@ -164,11 +181,11 @@ class ShardingProblem:
     def _add(
         self, chooser: Chooser, operands: Sequence[Value], results: Sequence[Value], written: bool = False
     ) -> int:
-        variable = self.problem.add(chooser, ASSUMED_TRIPS**self._loops)
+        variable = self.problem.add(chooser, self._repeats)
         for at, value in enumerate(operands):
             self._uses.setdefault(value, []).append(_Use(variable, at, written))
         for at, value in enumerate(results):
-            self._sources[value] = _Source(variable, at, self._loops)
+            self._sources[value] = _Source(variable, at, self._repeats)
         return variable
 
     def _fixed(self, layout: Layout) -> Chooser:
@@ -187,7 +204,9 @@ class ShardingProblem:
     def _input(self, node: Node, mesh: Mesh) -> Action:
         layout = self._input_layouts.get(value := port(node))
         variable = self._add(
-            self._fixed(layout) if layout else self._free(value, mesh, False, INPUT_MEMORY_WEIGHT),
+            self._fixed(layout)
+            if layout
+            else self._resident(self._free(value, mesh, False, INPUT_MEMORY_WEIGHT)),
             [],
             [value],
         )
@@ -207,7 +226,7 @@ class ShardingProblem:
             variable = self._add(
                 self._fixed(layout) if layout else self._free(value, mesh, False), [value], []
             )
-        self._sources.update(dict.fromkeys(results, _Source(variable, 0, self._loops)))
+        self._sources.update(dict.fromkeys(results, _Source(variable, 0, self._repeats)))
 
         def emit(w: _Writing) -> None:
             (final,) = w.layouts(variable)[0]
@@ -268,7 +287,11 @@ class ShardingProblem:
         chooser = self._chooser(signature, used)
         if signature.rule and (usual := self.pricing.nodes.get(node)):
             chooser = self._priced_as(chooser, self._chooser(self.signatures.of(usual, signature.mesh), used))
-        variable = self._add(chooser, operands, results)
+        variable = self._add(
+            self._resident(chooser) if node.name == ACCUMULATE else chooser, operands, results
+        )
+        if node.name in (ACCUMULATE, COLLECT):  # what the trips leave is resharded once
+            self._sources[results[0]] = _Source(variable, 0, 1)
         for at in signature.factors.by_products:  # no kernel reads it, so another mesh makes zeros of its own
             del self._sources[results[at]]
             self._by_products[results[at]] = _zeros_for(results[at])
@@ -279,7 +302,7 @@ class ShardingProblem:
         ]
         for value, layout in kept:
             given = Value(value.tensor)
-            self._sources[given] = self._sources[value]._replace(loops=KEPT_TYPE_DEPTH)
+            self._sources[given] = self._sources[value]._replace(repeats=KEPT_TYPE_REPEATS)
             self._add(self._fixed(layout), [given], [value])
 
         def emit(w: _Writing) -> None:
@@ -322,17 +345,17 @@ class ShardingProblem:
         controls = steering(flow.controls)
         carried = [None if is_local else self._carried(node, edge, mesh) for edge in flow.edges()]
         entering = controls + carried[: len(flow.initial)]
-        self._loops += flow.is_loop
+        outside, self._repeats = self._repeats, self._repeats * (ASSUMED_TRIPS if flow.is_loop else 1)
         arguments, leaving = steering(flow.counters) + carried, steering(flow.conditions) + carried
         for argument, variable in zip(flow.counters + flow.arguments, arguments):
             if variable is not None:
-                self._sources[argument] = _Source(variable, 0, self._loops)
+                self._sources[argument] = _Source(variable, 0, self._repeats)
         feed(leaves(node.operands), entering)
         bodies = []
         for block in node.blocks:
             bodies.append(self._block(block))
             feed(block.yields, leaving)
-        self._loops -= flow.is_loop
+        self._repeats = outside
 
         def emit(w: _Writing) -> None:
             def taken(values: Sequence[Value], variables: Sequence[int | None]) -> list[Value]:
@@ -371,8 +394,8 @@ class ShardingProblem:
         for value, wanted in self._uses.items():
             if value not in self._sources:  # a constant, which is free in any layout
                 continue
-            producer, result, loops = self._sources[value]
-            tensor, repeats = self.pricing.tensor(value), ASSUMED_TRIPS**loops * self.pricing.weight(value)
+            producer, result, repeats = self._sources[value]
+            tensor, repeats = self.pricing.tensor(value), repeats * self.pricing.weight(value)
             meshes = [problem.choosers[use.variable].mesh for use in wanted]
             hubs: dict[Mesh, int] = {}
             if len(wanted) > 1 and not self._is_whole(producer, result, meshes):
@@ -383,6 +406,7 @@ class ShardingProblem:
             for (consumer, operand, written), mesh in zip(wanted, meshes):
                 start = (hubs[mesh], 0) if mesh in hubs and not written else (producer, result)
                 problem.edges.append(Edge(*start, consumer, operand, tensor, repeats, written))
+            self._edge_values += [value] * (len(problem.edges) - len(self._edge_values))
 
     def _is_whole(self, producer: int, result: int, meshes: Sequence[Mesh]) -> bool:
         chooser = self.problem.choosers[producer]

@@ -10,10 +10,11 @@ from distir.planning.factors import Split
 from distir.planning.search import Search
 from distir.planning.step import LOCAL_KINDS
 
-from ..options import BUCKET, MEMORY, Options, size_settings
+from ..options import AUTO, MEMORY, RECOMPUTE, SCHEDULE, Options, Schedule, size_settings
 from ..plan import Plan
 from ..usual_sizes import usual_shapes
 from .insert_reshards import Policy
+from .loops import nested
 from .problem import ShardingProblem
 
 FUSED_LATENCY_SHARE = 1 / 8
@@ -31,11 +32,20 @@ class Planner:
             raise CompileError(f"{name} has no sharding rule", node.location)
         self.search = Search(self.sharding.problem, options.cost, options.strict)
 
-    def planned(self, splits: Sequence[Split], frugal: bool = False) -> Plan:
-        """The plan of a solution. A `frugal` one gives up fusion, and keeps no gathered tensor."""
+    def planned(self, splits: Sequence[Split]) -> Plan:
+        """The plan of a solution."""
         options = self.options
-        propagated = self.sharding.write(splits, Policy(options.cost, options.strict, regather=frugal))
-        settings = {MEMORY: options.memory, BUCKET: 0 if frugal else None}
+        propagated = self.sharding.write(splits, Policy(options.cost, options.strict))
+        if options.pipeline:
+            from .stages import in_stages
+
+            propagated = in_stages(propagated, options.pipeline, options.cost)
+        propagated = nested(propagated)
+        settings = {
+            MEMORY: options.memory,
+            SCHEDULE: None if options.schedule in (None, Schedule()) else str(options.schedule),
+            RECOMPUTE: None if options.recompute == AUTO else options.recompute,
+        }
         propagated.settings = {name: value for name, value in settings.items() if value is not None}
         propagated.settings |= size_settings(usual_shapes(self.program, options.size))
         return Plan(self.program, propagated, options.cost, self.sharding.fallbacks, keep=options.keep)

@@ -1,0 +1,97 @@
+"""The parts of a training step, told from its data flow: weights, the forward pass, gradients and updates."""
+
+from collections.abc import Sequence
+
+from distir.graph.nodes import INPUT_NAMES, OUTPUT_NAMES, PARAMETER, Node, Value, leaves, port, uses
+from distir.layout import DYNAMIC
+from distir.ops.analysis import replacements
+from distir.ops.registry import lookup
+
+
+def may_train(nodes: Sequence[Node]) -> bool:
+    """Whether some nodes have a gradient op, or leave state for a next step."""
+    names = {node.name for node in nodes}
+    return any("state" in node.attrs for node in nodes) or any(
+        entry.gradient for entry in filter(None, map(lookup, names))
+    )
+
+
+class Flow:
+    """Says what each node and value of straight code is. Only the speed of a plan depends on the answers.
+
+    The *forward pass* ends where the data meets the last weight for the first time. After it come the loss
+    and the backward pass, and then the *update*: all that works on the weights' gradients alone.
+    """
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        inputs = [node for node in nodes if node.name in INPUT_NAMES]
+        named = {node.attrs["output_name"] for node in nodes if "state" in node.attrs}
+        self.state = {port(node) for node in inputs if node.attrs[INPUT_NAMES[node.name]] in named}
+        """The inputs that the step overwrites."""
+        self.weights = {port(node) for node in inputs if node.name == PARAMETER}
+        others = [
+            v for v in map(port, inputs) if v not in self.weights and v not in self.state and _is_large(v)
+        ]
+        self.data = others if self.weights else [v for v in others if v.shape[0] == others[0].shape[0]]
+        self.weights = self.weights or {v for v in map(port, inputs) if _is_large(v)}.difference(self.data)
+        self.weight_of = {value: value for value in self.weights}
+        """For each value that is made of weights and of no data, the first of those weights."""
+        self.varying = set(self.data)
+        """The values that depend on the data."""
+        self.forward: list[Node] = []
+        self.later: list[Node] = []
+        """The nodes that depend on the data, within the forward pass and after it."""
+        self._follow_data(nodes)
+        reread = {self.weight_of[v] for node in self.later for v in uses(node) if v in self.weight_of}
+        self.is_training = len(reread) > 1 or may_train(nodes)
+        self.gradients: set[Value] = set()
+        """The weights' gradients, and all that the update makes of them."""
+        self.update: set[Node] = set()
+        self._find_update()
+
+    def _follow_data(self, nodes: Sequence[Node]) -> None:
+        met: set[Value] = set()
+        for node in nodes:
+            read = uses(node)
+            weights = [self.weight_of[value] for value in read if value in self.weight_of]
+            if self.varying.isdisjoint(read):
+                self.weight_of.update(
+                    (value, weight) for weight in weights[:1] for value in leaves(node.results)
+                )
+                continue
+            self.varying.update(leaves(node.results))
+            self.later.append(node)
+            if not met.issuperset(weights) and set(weights) - met - {old for old, _ in replacements(node)}:
+                met.update(weights)
+                self.forward += self.later
+                self.later = []
+
+    def _find_update(self) -> None:
+        shapes = {_sizes(value) for value in self.weights}
+        activations = {*self.data, *(value for node in self.forward for value in leaves(node.results))}
+        wanted: set[Value] = set()
+        for node in reversed(self.later):
+            results, read = leaves(node.results), uses(node)
+            self.gradients.update(
+                value
+                for value in results
+                if value not in wanted
+                and (_sizes(value) in shapes or value.tensor.size <= len(shapes) + len(self.weights))
+            )
+            is_end = node.name in OUTPUT_NAMES and all(_sizes(v) in shapes or not _is_large(v) for v in read)
+            if is_end or (results and self.gradients.issuperset(results) and activations.isdisjoint(read)):
+                self.update.add(node)
+            else:
+                wanted.update(read)
+        # An op that reduces an activation's gradient to a weight's shape is still of the backward pass.
+        for node in self.later:
+            if node in self.update and any(v in self.varying and v not in self.gradients for v in uses(node)):
+                self.update.remove(node)
+
+
+def _is_large(value: Value) -> bool:
+    return DYNAMIC in value.shape or value.tensor.size > 1
+
+
+def _sizes(value: Value) -> tuple[int, ...]:
+    return tuple(sorted(n for n in value.shape if n != 1))

@@ -1,0 +1,106 @@
+"""Searches for layouts under each way to hold the weights.
+
+The search adds up work and traffic. But the traffic of weights and their gradients may hide behind work, or
+happen once for all micro-batches, or again for each. Each case gives it another weight, and the timeline
+decides among the plans.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from distir.graph.nodes import ACCUMULATE, TASK, Value, leaves
+from distir.graph.phases import opened
+from distir.ops.analysis import replacements
+from distir.planning.factors import Split
+from distir.planning.search import MemoryPrice, Search
+
+from ..flow import Flow
+from ..options import REGATHER
+from ..plan import Plan
+from ..schedule.recompute import HIDDEN_SHARE
+from ..schedule.reorder import gathers_of
+from ..timeline.meter import Meter
+from .search import Planner
+
+SMALL_PROGRAM = 1500
+"""A program of up to so many nodes is searched in every way."""
+EFFORT = 50_000
+"""How many nodes may be scheduled in search of a quicker plan, once one fits."""
+GOOD_ENOUGH = 0.04
+"""A plan that waits for traffic no longer than this share of its time is not improved on."""
+RENTS = (0.25, 16.0)
+"""What a rank's whole memory is worth, in steps' times. The second price is for when nothing fits."""
+
+
+class _Case(NamedTuple):
+    """How many times over the moving of a weight and of a gradient counts, and if weights stay gathered."""
+
+    gathers: float
+    reductions: float
+    stays: bool
+
+
+def weigh_weights(planner: Planner, offer: Callable[[Plan], bool], best: Callable[[], Plan | None]) -> None:
+    """Offer the plans of each case, the most promising first, until the best is good enough."""
+    allowed = max(2, EFFORT // len(planner.program.nodes))
+    for rent in RENTS:
+        for plan in _Cases(planner).plans(rent, best):
+            offer(plan)
+            allowed -= 1
+            if (found := best()) and (allowed <= 0 or _is_good_enough(found)):
+                return
+        if best() or planner.options.memory is None:
+            return
+
+
+def _is_good_enough(plan: Plan) -> bool:
+    return (
+        max(lane.traffic_seconds for lane in plan.timeline.timed_lanes) <= GOOD_ENOUGH * plan.report.seconds
+    )
+
+
+class _Cases:
+    def __init__(self, planner: Planner) -> None:
+        self._planner, nodes = planner, planner.program.nodes
+        self._trips = sum(node.attrs["trips"] or 0 for node in nodes if node.name == TASK) or 1
+        flow = Flow(nodes)
+        self._weights = list(flow.weight_of)
+        self._gradients: list[Value] = []
+        """The gradients as they are made, before they are added up or update their weights."""
+        for node in flow.later:
+            if node.name == ACCUMULATE or (self._trips == 1 and not replacements(node)):
+                made = leaves(node.operands[:1] if node.name == ACCUMULATE else node.results)
+                self._gradients += filter(flow.gradients.__contains__, made)
+
+    def _cases(self) -> list[_Case]:
+        hidden = [_Case(2 * self._trips * HIDDEN_SHARE / 2, HIDDEN_SHARE / 2, False)]
+        exposed = [_Case(1, 1, True), _Case(2 * self._trips, 1, False)]
+        if not self._planner.options.cost.overlap:
+            return exposed
+        # A pipeline's micro-batches are small and many, so they seldom hide the traffic of its weights.
+        return exposed[:1] + hidden + exposed[1:] if self._planner.options.pipeline else hidden + exposed
+
+    def plans(self, rent: float, best: Callable[[], Plan | None]) -> Iterator[Plan]:
+        planner, options, seen = self._planner, self._planner.options, set[tuple[tuple[Split, ...], bool]]()
+        price = MemoryPrice(resident=rent * self._least_seconds() / (options.memory or math.inf))
+        for case in self._cases():
+            weights = dict.fromkeys(self._weights, case.gathers) | dict.fromkeys(
+                self._gradients, case.reductions
+            )
+            splits = Search(planner.sharding.weighted(weights), options.cost, options.strict).solve(price)
+            if (key := (tuple(splits), case.stays and self._trips > 1)) in seen:
+                continue
+            seen.add(key)
+            plan = planner.planned(splits)
+            links = sorted(set(gathers_of(opened(plan.boxed), Meter(plan.boxed, plan.cost)).values()))
+            for bandwidth in [None, *links[:0:-1]] if case.stays else links[:1] or [None]:
+                yield (each := plan.with_settings({REGATHER: bandwidth and int(bandwidth)}))
+                if best() is each and not each.has_recomputed:
+                    break
+
+    def _least_seconds(self) -> float:
+        """The time of the work, were it split perfectly."""
+        problem, cost = self._planner.sharding.problem, self._planner.options.cost
+        each = {c: c.seconds(c.factors.unsplit, cost)[0] / c.mesh.size for c in set(problem.choosers)}
+        return sum(each[chooser] * repeats for chooser, repeats in zip(problem.choosers, problem.repeats))

@@ -1,0 +1,54 @@
+"""Recomputation that the user asks for: of the ops that Paddle's `recompute` marks, or of every layer."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+from distir.graph.nodes import ASYNC, RECOMPUTE_MARK, Node, Value, leaves, uses
+from distir.graph.phases import Phase
+
+from ..flow import Flow
+from ..layers import boundaries, forward_layers, narrowest
+from ..timeline.meter import Meter
+from .recompute import Drops, can_repeat
+
+
+def marked_drops(phases: Sequence[Phase], meter: Meter, every_layer: bool) -> Drops:
+    """The drops by which each region keeps only its inputs for the backward pass."""
+    nodes = [node for phase in phases for node in phase.nodes()]
+    if not every_layer and not any(RECOMPUTE_MARK in node.attrs for node in nodes):
+        return {}
+    flow, drops = Flow(nodes), Drops()
+    if not flow.is_training:
+        return drops
+    regions: Mapping[Node, Hashable] = {
+        n: n.attrs[RECOMPUTE_MARK] for n in nodes if RECOMPUTE_MARK in n.attrs
+    }
+    if every_layer:
+        regions = forward_layers(flow, narrowest(boundaries(flow, meter.size)))
+    forward = set(flow.forward)
+    for phase in phases:
+        users: dict[Value, list[Node]] = {}
+        for node in phase.nodes():
+            for value in uses(node):
+                users.setdefault(value, []).append(node)
+        for task in phase.tasks:
+            spans: dict[Hashable, list[int]] = {}
+            for at, node in enumerate(task):
+                if node in regions:
+                    spans.setdefault(regions[node], []).append(at)
+            for (
+                places
+            ) in spans.values():  # reshards and expansions carry no mark, but lie among those that do
+                drops |= _region_drops(task[places[0] : places[-1] + 1], users, forward, meter)
+    return drops
+
+
+def _region_drops(
+    region: Sequence[Node], users: Mapping[Value, list[Node]], forward: set[Node], meter: Meter
+) -> Drops:
+    inside, drops = set(region), Drops()
+    for node in region:
+        for value in leaves(node.results) if can_repeat(node, meter) else ():
+            outside = [user for user in users.get(value, ()) if user not in inside]
+            if not any(user in forward or user.blocks or ASYNC in user.attrs for user in outside):
+                drops[value] = region[-1]
+    return drops

@@ -1,0 +1,61 @@
+"""What limits the moving of nodes within a task: their effects, and what each must come after."""
+
+from collections.abc import Sequence
+
+from distir.graph.nodes import ASYNC, INPUT_NAMES, STEP, Node, Value, leaves, uses
+from distir.graph.phases import Phase
+from distir.ops.analysis import replacements
+from distir.ops.registry import lookup
+
+from ..timeline.meter import Meter
+
+
+def is_pure(node: Node, meter: Meter) -> bool:
+    """Whether a node stays on one mesh, and gives the same results wherever and however often it runs."""
+    if node.name == STEP:
+        return len(meter.meshes(node)) == 1 and ASYNC not in node.attrs
+    entry = lookup(node.name)
+    if entry is None or node.name in INPUT_NAMES or node.blocks or entry.is_random(node.attrs):
+        return False
+    results = leaves(node.results)
+    return bool(results) and all(value.layout and not value.opaque for value in results)
+
+
+def predecessors(nodes: Sequence[Node]) -> list[set[int]]:
+    """For each node, those that make its operands, and the other readers of what it overwrites."""
+    maker: dict[Value, int] = {}
+    readers: dict[Value, list[int]] = {}
+    found = []
+    for at, node in enumerate(nodes):
+        read = uses(node)
+        before = {maker[value] for value in read if value in maker}
+        for old, _ in replacements(node):
+            before.update(readers.get(old, ()))
+        found.append(before)
+        for value in read:
+            readers.setdefault(value, []).append(at)
+        maker.update(dict.fromkeys(leaves(node.results), at))
+    return found
+
+
+def successors(before: Sequence[set[int]]) -> list[list[int]]:
+    """The inverse of `predecessors`."""
+    after: list[list[int]] = [[] for _ in before]
+    for at, each in enumerate(before):
+        for other in each:
+            after[other].append(at)
+    return after
+
+
+def shared_values(phases: Sequence[Phase]) -> set[Value]:
+    """The inputs, and the values that some other task uses than the one that makes them."""
+    shared: set[Value] = set()
+    for task in (task for phase in phases for task in phase.tasks):
+        own = {value for node in task if node.name not in INPUT_NAMES for value in leaves(node.results)}
+        shared.update(value for node in task for value in uses(node) if value not in own)
+    return shared
+
+
+def copied(node: Node, operands: list[Value], meter: Meter) -> Node:
+    """A node on other operands, with results of its own."""
+    return node.on(operands, list(map(meter.copy, leaves(node.results))), node.mesh)

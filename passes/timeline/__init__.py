@@ -1,0 +1,172 @@
+"""The timeline of a scheduled program: when each rank works, receives and waits, and what it holds."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from distir.graph.nodes import ASYNC, WAIT, Block, Node, Value, leaves
+from distir.graph.phases import Phase
+from distir.layout import Mesh
+from distir.planning.cost import Channel
+
+from .links import Flight, Link, idle_links
+from .memory import Holdings, Metered
+from .meter import Meter
+
+
+@dataclass(eq=False)
+class Lane:
+    """Ranks that run the same ops on shards of the same sizes, and so share a time and a peak."""
+
+    ranks: list[int]
+    tasks: list[list[Metered]]
+    """For each phase and each task, the nodes in which the ranks have a part."""
+    flops: int = 0
+    work_seconds: float = 0.0
+    traffic_seconds: float = 0.0
+    """How long they wait for the collectives within their tasks."""
+    seconds: float = 0.0
+    """When the ranks finish."""
+    links: defaultdict[Channel, Link] = field(default_factory=idle_links)
+
+    def wait_for(self, flight: Flight, times: int) -> None:
+        """Move on to the end of a transfer, in a task that runs so many times."""
+        end = max(self.seconds, flight.landing())
+        self.traffic_seconds += (end - self.seconds) * times
+        self.seconds = end
+
+
+def traits_of(nodes: Iterable[Node], meshes: Sequence[Mesh]) -> dict[int, tuple[Hashable, ...]]:
+    """What tells ranks apart: the meshes that they are on, and their uneven shards."""
+    traits: dict[int, list[Hashable]] = {}
+    for mesh in meshes:
+        for rank in mesh.ids:
+            traits.setdefault(rank, []).append(mesh)
+    for shape, layout in {(v.tensor.shape, v.layout) for node in nodes for v in leaves(node.results)}:
+        if layout and not layout.is_even(shape):
+            starts, stops = layout.boxes(tuple(max(n, 0) for n in shape))
+            for rank, local in zip(layout.mesh.ids, (stops - starts).tolist()):
+                traits[rank].append(tuple(local))
+    return {rank: tuple(each) for rank, each in traits.items()}
+
+
+class Timeline:
+    """Each rank's time and peak. A collective starts when all its members have reached it.
+
+    A task of a loop is timed once, from idle links. The ops in branches and other loops count once each.
+    """
+
+    def __init__(self, phases: Sequence[Phase], meter: Meter) -> None:
+        self.phases, self.meter = phases, meter
+        nodes = [node for phase in phases for task in phase.tasks for node in Block(task).walk()]
+        meshes = list(dict.fromkeys(mesh for node in nodes for mesh in meter.meshes(node)))
+        alike = defaultdict[Hashable, list[int]](list)
+        for rank, traits in traits_of(map(meter.priced, nodes), meshes).items():
+            alike[traits].append(rank)
+        self.lanes = [
+            Lane(ranks, [[[] for _ in phase.tasks] for phase in phases]) for ranks in alike.values()
+        ]
+        self._on = {mesh: [lane for lane in self.lanes if lane.ranks[0] in mesh] for mesh in meshes}
+        self._members: dict[tuple[Mesh, ...], list[Lane]] = {}
+        self._holdings: dict[Lane, Holdings] = {}
+        for at, phase in enumerate(phases):
+            for index, task in enumerate(phase.tasks):
+                for node in task:
+                    for lane in self._lanes_of(node):
+                        lane.tasks[at][index].append((node, meter.usage(node, lane.ranks[0])))
+
+    def holdings(self, lane: Lane) -> Holdings:
+        """What a lane holds in memory."""
+        if lane not in self._holdings:
+            self._holdings[lane] = Holdings(self.phases, lane.tasks, self.meter, lane.ranks[0])
+        return self._holdings[lane]
+
+    def peak_of(self, rank: int) -> int:
+        """One rank's peak."""
+        return next(self.holdings(lane).peak for lane in self.lanes if rank in lane.ranks)
+
+    @property
+    def peak_bytes(self) -> int:
+        """The highest peak of any rank."""
+        return max(self.holdings(lane).peak for lane in self.lanes)
+
+    @cached_property
+    def timed_lanes(self) -> list[Lane]:
+        """The lanes, with their work and their times filled in."""
+        for phase in self.phases:
+            if phase.trips is None:
+                self._run(phase.tasks[0], 1)
+            else:
+                self._loop(phase)
+        return self.lanes
+
+    def _lanes_of(self, node: Node) -> list[Lane]:
+        meshes = self.meter.meshes(node)
+        if meshes not in self._members:
+            self._members[meshes] = list(dict.fromkeys(lane for mesh in meshes for lane in self._on[mesh]))
+        return self._members[meshes]
+
+    def _run(self, nodes: list[Node], times: int) -> None:
+        """Advance the lanes through straight code, whose work counts `times` over."""
+        meter, flights = self.meter, dict[tuple[Value, Lane], Flight]()
+        for node in Block(nodes).walk():
+            lanes, transfer = self._lanes_of(node), None
+            for lane in lanes:
+                usage = meter.usage(node, lane.ranks[0])
+                lane.seconds += usage.seconds
+                lane.work_seconds += usage.seconds * times
+                lane.flops += usage.flops * times
+                transfer = usage.transfer
+                if node.name == WAIT and (flight := flights.pop((leaves(node.operands)[0], lane), None)):
+                    lane.wait_for(flight, times)
+            if transfer:
+                start = max(lane.seconds for lane in lanes)
+                for lane in lanes:
+                    flight = lane.links[transfer.link].start(start, transfer)
+                    if node.attrs.get(ASYNC) and meter.cost.overlap:
+                        flights[leaves(node.results)[0], lane] = flight
+                    else:
+                        lane.seconds = start
+                        lane.wait_for(flight, times)
+
+    def _timed(self, task: list[Node], times: int) -> dict[Lane, float]:
+        """How long a task takes each lane that has a part in it."""
+        lanes = {lane: (lane.seconds, lane.links) for node in task for lane in self._lanes_of(node)}
+        for lane in lanes:
+            lane.seconds, lane.links = 0.0, idle_links()
+        self._run([] if is_hand_over(task) else task, times)
+        taken = {lane: lane.seconds for lane in lanes}
+        for lane, before in lanes.items():
+            lane.seconds, lane.links = before
+        return taken
+
+    def _loop(self, phase: Phase) -> None:
+        """A task that only starts transfers to another stage takes no time, but its receiver may wait."""
+        assert phase.trips is not None
+        sends = {at: task for at, task in enumerate(phase.tasks) if is_hand_over(task)}
+        sent_by = {leaves(node.results)[0]: at for at, task in sends.items() for node in task}
+        awaited = [
+            {sent_by[v] for node in task if node.name == WAIT for v in leaves(node.operands) if v in sent_by}
+            for task in phase.tasks
+        ]
+        taken = [self._timed(task, phase.trips) for task in phase.tasks]
+        posted: dict[tuple[int, int], float] = {}
+        arrived: dict[int, float] = defaultdict(float)
+        travel = {at: sum(map(self.meter.seconds, task)) for at, task in sends.items()}
+        for task, trip in phase.runs():
+            start = max((lane.seconds for lane in taken[task]), default=0.0)
+            if task in sends:
+                posted[task, trip] = start
+                continue
+            for send in awaited[task]:
+                ready = max(posted.pop((send, trip)), arrived[send] if self.meter.cost.overlap else start)
+                arrived[send] = ready + travel[send]
+                start = max(start, arrived[send])
+            for lane, seconds in taken[task].items():
+                lane.seconds = start + seconds
+
+
+def is_hand_over(task: Sequence[Node]) -> bool:
+    """Whether a task only starts transfers, for which other tasks wait."""
+    return bool(task) and all(node.attrs.get(ASYNC) for node in task)
