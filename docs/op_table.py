@@ -1,11 +1,13 @@
-"""Rewrites the table at the end of docs/ops.md from the registry: `python docs/op_table.py`."""
+"""Rewrites the tables at the end of docs/ops.md from the registry: `python docs/op_table.py`."""
 
+import textwrap
 from pathlib import Path
 
 from distir.ops.entry import OpDef
-from distir.ops.registry import all_ops
+from distir.ops.registry import all_ops, load_aten
 
 PAGE = Path(__file__).with_name("ops.md")
+MARK = "†"
 HEADER = "| Op | Gradient | Sharding |\n|---|---|---|\n"
 
 
@@ -15,6 +17,17 @@ def _sharding(entry: OpDef) -> str:
 
 def _gradient(name: str) -> str:
     return f"{name.removesuffix('_')}_grad"
+
+
+def _aten() -> str:
+    """PyTorch's ops without their overloads. The mark stands for a backward op too."""
+    load_aten()
+    names = {name.split(".")[1] for name in all_ops() if name.startswith("aten.")}
+    backward = {f"{name}_backward" for name in names}
+    listed = (f"`{name}`{MARK * (f'{name}_backward' in names)}" for name in sorted(names - backward))
+    return f"\nThese `aten` ops have a rule. One marked {MARK} has a `_backward` op that has one too.\n\n" + (
+        textwrap.fill(", ".join(listed), 116) + "\n"
+    )
 
 
 def page() -> str:
@@ -29,7 +42,7 @@ def page() -> str:
         for name, entry in sorted(ops.items())
         if name not in gradients
     ]
-    return PAGE.read_text(encoding="utf-8").partition(HEADER)[0] + HEADER + "".join(rows)
+    return PAGE.read_text(encoding="utf-8").partition(HEADER)[0] + HEADER + "".join(rows) + _aten()
 
 
 if __name__ == "__main__":

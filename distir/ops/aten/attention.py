@@ -61,7 +61,7 @@ class _Unfused:
             scores = np.where(_causal_mask(self.q, self.k), scores, -np.inf)
         self.weights, self.log_sums = safe_softmax(scores, (3,))
         self.rate = self.attrs.get("dropout_p", 0)
-        self.kept = draw(scores, self.attrs) >= self.rate if self.rate else None
+        self.kept: Term = draw(scores, self.attrs) >= self.rate if self.rate else None
 
     def _repeated(self, x: Term) -> Term:
         return x if x.shape[1] == self.q.shape[1] else x.repeat(self.q.shape[1] // x.shape[1], 1)

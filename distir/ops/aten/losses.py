@@ -93,7 +93,9 @@ def _define_nll(name: str) -> None:
         if reduction != _MEAN:
             return _nll_forward(x, target, weight, reduction=reduction, ignore_index=ignore_index).result()
         operands = _widened(x, target, weight)
-        loss, total = apply(f"aten.{name}_forward", *operands, reduction=_SUM, ignore_index=ignore_index)
+        loss, _ = apply(f"aten.{name}_forward", *operands, reduction=_SUM, ignore_index=ignore_index)
+        # From the targets alone, so that a micro-batch's backward pass need not wait for the others' scores.
+        _, total = _nll_forward(*operands, reduction=_SUM, ignore_index=ignore_index).result()
         return loss / total, total
 
     define_op(f"{name}_forward", forward, borrowed(_nll_forward), forward, domain=indexing(1))
@@ -108,14 +110,14 @@ def _loss_rule(call: Call, is_backward: bool = False) -> Rule:
     dims, each = broadcast(*(x.shape for x in leaves(call.operands)))
     rest, reduction = iter(dims), call.attrs.get("reduction", _MEAN)
     return Rule(
-        [slot and next(rest) for slot in call.operands],
+        [None if slot is None else next(rest) for slot in call.operands],
         [each if is_backward or reduction == _NONE else ()],
         expanded=factors_in(each) if reduction == _MEAN else (),
     )
 
 
-def _size(*terms: Term) -> int:
-    return int(np.prod(np.broadcast_shapes(*(x.shape for x in terms if x is not None))))
+def _size(*terms: Term) -> float:
+    return float(np.prod(np.broadcast_shapes(*(x.shape for x in terms if x is not None))))
 
 
 def _define_loss(
@@ -125,16 +127,14 @@ def _define_loss(
 
     def forward(*operands: Term, reduction: int = _MEAN, **attrs: Any) -> Term:
         if reduction == _MEAN:
-            return apply(f"aten.{name}", *_widened(*operands), reduction=_SUM, **attrs) / float(
-                _size(*operands)
-            )
+            return apply(f"aten.{name}", *_widened(*operands), reduction=_SUM, **attrs) / _size(*operands)
         each = losses(*operands, *attrs.values())
         return each if reduction == _NONE else each.sum()
 
     def backward(grad: Term, *operands: Term, reduction: int = _MEAN, **attrs: Any) -> Term:
         assert slopes is not None
         if reduction == _MEAN:
-            share = grad / float(_size(*operands))
+            share = grad / _size(*operands)
             return apply(f"aten.{name}_backward", share, *_widened(*operands), reduction=_SUM, **attrs)
         return grad * slopes(*operands, *attrs.values())
 

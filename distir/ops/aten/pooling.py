@@ -50,7 +50,7 @@ def _sliding(
     for n, size, step, pad, gap in zip(sizes, *settings):
         room = n + 2 * pad - gap * (size - 1) - 1 + (step - 1 if ceil_mode else 0)
         starts = np.arange(room // step + 1) * step - pad
-        rows = starts[starts < n] + gap * np.arange(size)[:, None]
+        rows = starts[(starts < n) | (not ceil_mode)] + gap * np.arange(size)[:, None]
         is_inside = (rows >= 0) & (rows < n)
         divisors = np.maximum((rows < n + pad if count_include_pad else is_inside).sum(0), 1)
         if divisor_override:  # which divides just once
@@ -108,11 +108,14 @@ def _maxima(x: Any, every: Sequence[_Taps]) -> tuple[Any, Any]:
     return x, places
 
 
-def _to_maxima(grad: Any, x: Any, places: Any, rank: int) -> Any:
-    def flat(array: Any) -> Any:
-        return array.reshape(*array.shape[:-rank], math.prod(array.shape[-rank:]))
+def _flat(x: Any, rank: int) -> Any:
+    return x.reshape(*x.shape[:-rank], math.prod(x.shape[-rank:]))
 
-    return spread(flat(x), flat(places), flat(grad), ALONG, x.ndim - rank).reshape(x.shape)
+
+def _to_maxima(grad: Any, x: Any, places: Any, rank: int) -> Any:
+    return spread(_flat(x, rank), _flat(places, rank), _flat(grad, rank), ALONG, x.ndim - rank).reshape(
+        x.shape
+    )
 
 
 def _planes(shape: Shape, rank: int) -> Any:
@@ -159,3 +162,41 @@ for _rank in (2, 3):
 for _rank in (1, 2, 3):
     _define(f"reflection_pad{_rank}d", _rank, _padding("reflect"))
     _define(f"replication_pad{_rank}d", _rank, _padding("replicate"))
+
+
+def _patches(plane: Shape, attrs: Any) -> Any:
+    """For each tap and each window, its place in the flattened plane, or `_NONE`."""
+    settings = {key: attrs[key] for key in ("kernel_size", "stride", "padding", "dilation")}
+    down, across = (taps.rows for taps in _sliding(plane, **settings))
+    rows, columns = down[:, None, :, None], across[None, :, None, :]
+    places = np.where((rows == _NONE) | (columns == _NONE), _NONE, rows * plane[1] + columns)
+    return places.reshape(len(down) * len(across), -1)
+
+
+def _im2col(x: Any, **attrs: Any) -> Any:
+    places = _patches(x.shape[-2:], attrs)
+    columns = take(_flat(x, 2), places, SELECT, x.ndim - 2, ignore=_NONE)
+    return columns.reshape(*x.shape[:-3], x.shape[-3] * len(places), places.shape[1])
+
+
+def _col2im(x: Any, *, output_size: Shape, **attrs: Any) -> Any:
+    places = _patches(plane := _each(output_size, 2), attrs)
+    lead = (*x.shape[:-2], x.shape[-2] // len(places))
+    like = np.broadcast_to(0, (*lead, math.prod(plane)))
+    return spread(like, places, x.reshape(*lead, *places.shape), SELECT, len(lead), _NONE).reshape(
+        *lead, *plane
+    )
+
+
+def _columns_rule(call: Call) -> Rule:
+    """The columns have a row for each tap of each channel, so channels split only evenly."""
+    x, folds = call.tensor(0), "output_size" in call.attrs
+    plane = _each(call.attrs["output_size"], 2) if folds else x.shape[-2:]
+    taps, windows = _patches(plane, call.attrs).shape
+    *batch, channels = (*x.shape[:-2], x.shape[-2] // taps) if folds else x.shape[:-2]
+    image, columns = _planes((*batch, channels, *plane), 2), _planes((*batch, channels * taps, windows), 1)
+    return Rule([columns if folds else image], [image if folds else columns], linear=summing(x, {0}))
+
+
+define_op("im2col", _im2col, _columns_rule, extra_attrs=_ATTRS)
+define_op("col2im", _col2im, _columns_rule, extra_attrs=_ATTRS)

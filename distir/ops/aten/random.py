@@ -91,6 +91,17 @@ def _dropout_rule(call: Call) -> Rule:
     return Rule([dims], [dims, dims], expanded=factors_in(dims), dtypes=[call.tensor(0).dtype, "bool"])
 
 
+def _normal_around(mean: Term, *deviations: Term, **attrs: Any) -> Term:
+    std = deviations[0] if deviations else attrs.get("std", 1.0)
+    return draw(mean + std, attrs, "normal", _real(mean, attrs)) * std + mean
+
+
+def _exponential(x: Term, **attrs: Any) -> Term:
+    """Never 0, since callers take its logarithm."""
+    share = draw(x, attrs, dtype=_real(x, attrs))
+    return np.log1p(-np.maximum(share, float(np.finfo(share.dtype).epsneg))) / -attrs.get("lambd", 1.0)
+
+
 _define_sized("rand", _uniform)
 _define_sized("randn normal.float_float", _normal, "mean std")
 _define_sized("randint randint.low", _randint, "low high", "int64")
@@ -100,4 +111,6 @@ _define("randint_like randint_like.low_dtype", _randint, "low high dtype", shape
 _define("bernoulli.p", lambda x, **attrs: draw(x, attrs) < attrs["p"], "p", shape_only=(0,), bounded=True)
 _define("bernoulli", lambda x, **attrs: draw(x, attrs) < x, bounded=True, domain=Domain({0: FRACTION}))
 _define("bernoulli.Tensor", lambda x, p, **attrs: draw(x, attrs) < p, shape_only=(0,), bounded=True)
+_define("normal.Tensor_float normal.Tensor_Tensor", _normal_around, "std")
+_define("exponential", _exponential, "lambd", shape_only=(0,))
 _define("native_dropout", _dropout, "p train", _dropout_rule)

@@ -190,3 +190,29 @@ define_op(
     localize=local_size("input_sizes"),
     gradient=True,
 )
+
+
+def _addressed(size: Shape, stride: Shape, storage_offset: int) -> Any:
+    """The place in memory of each element of a strided view."""
+    lines = np.indices(size, sparse=True)
+    return sum((line * step for line, step in zip(lines, stride)), np.array(storage_offset))
+
+
+def _as_strided_scatter(x: Any, src: Any, *, size: Shape, stride: Shape, storage_offset: int = 0) -> Any:
+    memory = x.flatten()
+    memory[_addressed(size, stride, storage_offset)] = src
+    return memory.reshape(x.shape)
+
+
+def _strided_rule(call: Call) -> Rule:
+    """Strides count the elements of the whole operand, in row-major order."""
+    is_view = len(call.operands) == 1
+    return Rule([], [call.attrs["size"] if is_view else call.tensor(0).shape])
+
+
+define_op(
+    "as_strided",
+    lambda x, *, size, stride, storage_offset=0: x.ravel()[_addressed(size, stride, storage_offset)],
+    _strided_rule,
+)
+define_op("as_strided_scatter", _as_strided_scatter, _strided_rule)

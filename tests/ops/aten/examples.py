@@ -111,6 +111,8 @@ use("constant_pad_nd", lambda a: F.pad(a, (0, 1), value=-100), integers(2, 5))
 both("unfold", lambda a: a.unfold(1, 3, 2), cube)
 use("view_as_complex view_as_real", lambda a: torch.view_as_real(torch.view_as_complex(a)), x)
 use("_conj", lambda a: torch.view_as_complex(a).detach().conj(), x)
+use("as_strided", lambda a: a.detach().as_strided((3, 2), (1, 4), 1), x)
+use("as_strided_scatter", lambda a, b: a.as_strided_scatter(b, (3, 2), (1, 4), 1).detach(), x, floats(3, 2))
 
 # Factories
 use(
@@ -316,5 +318,6 @@ for rank, prefix in enumerate(("", "bi", "tri"), 1):
         planes,
     )
 both("upsample_bicubic2d", lambda a: F.interpolate(a, (4, 3), mode="bicubic", align_corners=True), image)
+use("im2col col2im", lambda a: F.unfold(a, (2, 3), (2, 1), (1, 3), 2), image)
 use("pixel_shuffle pixel_unshuffle", lambda a: F.pixel_shuffle(a, 2), floats(1, 8, 3, 1))
 use("channel_shuffle", lambda a: F.channel_shuffle(a, 2), floats(3, 4, 1, 2))

@@ -6,10 +6,14 @@ pytest.importorskip("torch")
 
 import numpy as np
 import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 from ops.aten.examples import USES
 from ops.aten.torch_calls import ATTENTION, Called, by_torch, calls_of, check_splits, check_whole, entries
-from ops.harness import bools, floats, integers
+from ops.harness import bools, check, example, floats, integers
 
+from distir.layout import Tensor
+from distir.ops.aten.promotion import result_dtype
 from distir.torch import schemas
 
 _NAMED = {name for names, _, _ in USES for name in names}
@@ -63,3 +67,30 @@ def test_attention(heads, shared, mask, attrs):
     for call in forward, backward:
         check_whole(call)
         check_splits(call)
+
+
+def test_the_fused_rms_norm_is_torchs_plain_one():
+    """torch has the fused kernels on GPUs alone."""
+    x, weight, grad, attrs = floats(2, 5, 3), floats(3), floats(2, 5, 3), {"normalized_shape": (3,)}
+    tensors = [torch.tensor(each, requires_grad=True) for each in (x, weight)]
+    out = torch.rms_norm(tensors[0], (3,), tensors[1], 0.1)
+    grads = tuple(each.numpy() for each in torch.autograd.grad(out, tensors, torch.tensor(grad)))
+    rstd = 1 / np.sqrt(np.square(x).mean(2, keepdims=True) + 0.1)
+    check(example("aten._fused_rms_norm", x, weight, expect=(out.detach().numpy(), rstd), eps=0.1, **attrs))
+    attrs["output_mask"] = (True, True)
+    check(example("aten._fused_rms_norm_backward", grad, x, rstd, weight, expect=grads, **attrs))
+
+
+_DTYPES = st.sampled_from(
+    ["bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
+)
+_TYPES = st.tuples(st.sampled_from([(), (2,)]), _DTYPES).map(lambda fields: Tensor(*fields))
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(_TYPES, _TYPES | st.sampled_from([True, 2, 2.5, 1j]))
+def test_dtypes_are_promoted_as_in_torch(x, y):
+    is_tensor = isinstance(y, Tensor)
+    expected = torch.result_type(schemas.placeholder(x), schemas.placeholder(y) if is_tensor else y)
+    assume(expected != torch.complex32)
+    assert (result_dtype([x, y]) if is_tensor else result_dtype([x], [y])) == schemas.dtype_name(expected)
