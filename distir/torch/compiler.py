@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from distir.arguments import unexpected
 from distir.errors import CompileError, LayoutError
 from distir.formats.cluster import load_cluster
+from distir.graph.nodes import port
 from distir.passes import partition
 from distir.passes.annotate import annotate_graph, match_names  # type: ignore[import-not-found, unused-ignore]
 from distir.torch.arguments import Arguments
@@ -54,6 +55,11 @@ class Compiler:
             tensors = dict(zip(arguments.names(module.forward), arguments.tensors))
             captured = capture(module, partial(arguments.call, module), tensors, mode)
             annotate_graph(captured.program, self.team.mesh, self._placements(module, tensors, captured))
+            for name, node in captured.program.inputs().items():
+                if (layout := port(node).layout) and (layout.pending or layout.mesh != self.team.mesh):
+                    raise LayoutError(
+                        f"{name}: a placement must be on the model's mesh, with nothing pending"
+                    )
             return captured
 
         captured = self.team.together(annotated, lambda each: digest(each.program))

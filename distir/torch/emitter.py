@@ -74,6 +74,8 @@ class Emitter(internals.TorchDispatchMode):
         made = None if func is aten._assert_async.msg else func(*stand_ins, **named)
         if func is aten.to.dtype and args[0].dtype == made.dtype:
             return args[0]
+        if internals.schema_of(func).is_mutable:  # the caller is given its own tensor back
+            return self._call(func, args, kwargs, args[0])
         if func is aten.reshape.default:
             return self._reshape(args[0], made.shape)
         return self._call(func, args, kwargs, pytree.tree_map_only(Tensor, _fresh, made))

@@ -1,4 +1,4 @@
-"""One rank's forward and backward `torch.fx` graphs, from a boxed program."""
+"""One rank's forward and backward `torch.fx` graphs, from a scheduled program."""
 
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -58,23 +58,26 @@ class RankProgram:
     for a scalar's tangent of 1, and they are then `scaled`. For other outputs the backward pass starts anew.
     """
 
-    def __init__(self, boxed: Block, ends: Ends, rank: int, device: torch.device) -> None:
+    def __init__(self, scheduled: Block, ends: Ends, rank: int, device: torch.device) -> None:
         self.ends, self.device, self._rank = ends, device, rank
-        has_loop, boxed = any(node.name == MICRO_BATCHES for node in boxed.nodes), unrolled(boxed)
-        inputs = boxed.inputs()
+        has_loop, scheduled = any(node.name == MICRO_BATCHES for node in scheduled.nodes), unrolled(scheduled)
+        inputs = scheduled.inputs()
         self.scaled = has_loop and [port(inputs[name]).ndim for name in ends.tangents] == [0]
-        first, rest = _halves(boxed.nodes, ends)
+        first, rest = _halves(scheduled.nodes, ends)
         if self.scaled or not ends.tangents:
-            self.forward, self.backward = self._lowered(boxed, boxed.nodes), []
+            self.forward, self.backward = self._lowered(scheduled, scheduled.nodes), []
         elif has_loop:
-            self.forward, self.backward = self._lowered(boxed, first), self._lowered(boxed, boxed.nodes)
+            self.forward, self.backward = (
+                self._lowered(scheduled, first),
+                self._lowered(scheduled, scheduled.nodes),
+            )
         else:
-            nodes = self._lowered(boxed, first + rest)
+            nodes = self._lowered(scheduled, first + rest)
             cut = next(at for at, node in enumerate(nodes) if _input_name(node) in ends.tangents)
             self.forward, self.backward = nodes[:cut], nodes[cut:]
 
-    def _lowered(self, boxed: Block, nodes: list[Node]) -> list[Node]:
-        program = legalize(Lowering(replace(boxed, nodes=nodes), self._rank).program, PRIM)
+    def _lowered(self, scheduled: Block, nodes: list[Node]) -> list[Node]:
+        program = legalize(Lowering(replace(scheduled, nodes=nodes), self._rank).program, PRIM)
         target = replace(GLOO if self.device.type == "cpu" else NCCL, sorts_groups=True)
         return legalize_comm(program, self._rank, target).nodes
 
@@ -226,7 +229,7 @@ def _parted(
     copies = {node: forward.placeholder(node.name) for node in inputs.values()}
     backward = fx.Graph()
     box = backward.placeholder("saved")
-    unboxed = {
+    unscheduled = {
         node: backward.call_function(operator.getitem, (box, at))
         for at, node in enumerate([*saved, *map(named.__getitem__, tangents)])
     }
@@ -234,7 +237,7 @@ def _parted(
     return Graphs(
         list(inputs),
         _module(forward, copies, first, outputs + saved, emitter.constants),
-        _module(backward, unboxed, rest, grads, emitter.constants),
+        _module(backward, unscheduled, rest, grads, emitter.constants),
     )
 
 

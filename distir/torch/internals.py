@@ -90,7 +90,6 @@ def local(tensor: DTensor) -> Tensor:
 @contextmanager
 def faking() -> Iterator[None]:
     """New tensors are fake, ops decompose as in torch's own compiler, and models are told of an export."""
-    fast_attention = torch.backends.mha.get_fastpath_enabled()
     with ExitStack() as stack:
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         stack.enter_context(enable_python_dispatcher())
@@ -98,8 +97,15 @@ def faking() -> Iterator[None]:
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True))
         stack.enter_context(patch.object(torch.nn.init, "_no_grad_trunc_normal_", _truncated_normal))
-        stack.callback(torch.backends.mha.set_fastpath_enabled, fast_attention)
-        torch.backends.mha.set_fastpath_enabled(False)
+        while hooks := torch._C._autograd._top_saved_tensors_default_hooks(
+            True
+        ):  # the caller's, for real ones
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+        # These would choose kernels that only some devices have, and that no rule covers.
+        stack.enter_context(patch.object(torch.backends.mha, "_is_fastpath_enabled", False))
+        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
+        torch._C._set_mkldnn_enabled(False)
         yield
 
 

@@ -25,24 +25,16 @@ def own_placements(given: Any) -> Any:
 
 
 def home_of(layout: Layout, mesh: Mesh, shape: Sequence[int] = ()) -> Layout:
-    """A layout near this one that a DTensor on `mesh` can have: in mesh order, and with nothing pending.
+    """The nearest layout that a DTensor on `mesh` can have: in mesh order, and with nothing pending.
 
-    A tensor that is planned for one stage gets as many cuts. Given its `shape`, it gets more on the other axes.
+    A stage is a part of the mesh's first axis. A tensor of one stage, if its `shape` is given, is split along
+    all of that axis, so that no stage holds much of another's weights.
     """
-    if layout.mesh == mesh:
-        return Layout(mesh, tuple(tuple(sorted(axes)) for axes in layout.dims))
-    dims = [list[int]() for _ in layout.dims]
-    for axis in range(mesh.ndim):
-        along = set(mesh.group(layout.mesh.ids[0], [axis]))
-        cut = (
-            dim
-            for dim, axes in enumerate(layout.dims)
-            if along <= set(layout.mesh.group(layout.mesh.ids[0], axes))
-        )
-        room = sorted(range(len(shape)), key=lambda dim: (bool(layout.dims[dim]), -shape[dim]))
-        for dim in [*cut, *room][:1]:
-            dims[dim].append(axis)
-    return Layout(mesh, tuple(map(tuple, dims)))
+    dims = [tuple(sorted(axes)) for axes in layout.dims]
+    if shape and layout.mesh != mesh and not any(0 in axes for axes in dims):
+        roomiest = min(range(len(shape)), key=lambda dim: (bool(dims[dim]), -shape[dim]))
+        dims[roomiest] = (0, *dims[roomiest])
+    return Layout(mesh, tuple(dims))
 
 
 class Home:

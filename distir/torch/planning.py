@@ -8,18 +8,19 @@ from typing import Any
 
 from distir.convert.from_xdsl import read
 from distir.convert.to_xdsl import write
+from distir.errors import CompileError
 from distir.formats.pir import parse, to_pir
 from distir.graph.nodes import INPUT_NAMES, PARAMETER, RESHARD, SHADOW_OUTPUT, Block, Node, Value, port
 from distir.layout import Layout, Mesh
 from distir.passes import Plan, partition
 from distir.passes.box import BoxPass  # type: ignore[import-not-found, unused-ignore]
-from distir.passes.options import cost_settings  # type: ignore[import-not-found, unused-ignore]
+from distir.passes.options import MEMORY, cost_settings, stored_size  # type: ignore[import-not-found, unused-ignore]
 from distir.torch.layouts import home_of
 from distir.torch.team import Team
 
 
 class SharedPlan:
-    """The plan of an annotated program. Every rank reads its `boxed` form from the same text.
+    """The plan of an annotated program. Every rank reads its `scheduled` form from the same text.
 
     In that form all inputs and outputs lie as DTensors on the team's mesh can. `pinned` has the layouts of those
     for which the choice is made, and `alike` names for some the other that they must lie as.
@@ -35,22 +36,26 @@ class SharedPlan:
     ) -> None:
         self._own: Plan | None = None
         self.planned: dict[str, Layout] = {}
-        """On the first rank, the layouts that the search gave the inputs."""
+        """On the first rank, the layouts that the search gave the inputs, as annotations."""
 
         def texts() -> str:
             if not team.leads:
                 return ""
             plan = partition(write(program), **options)
-            self.planned = {name: each.layout for name, each in plan.manifest.inputs.items()}
+            self.planned = {
+                name: Layout(team.mesh, each.layout.dims) for name, each in plan.manifest.inputs.items()
+            }
             self._own = plan = _at_home(plan, team.mesh, pinned, alike)
             propagated = replace(
                 plan.propagated, settings={**plan.propagated.settings, **cost_settings(plan.cost)}
             )
             shown = "" if team.is_alone else to_pir(write(propagated, names_values=False))
-            return json.dumps([to_pir(write(plan.boxed, names_values=False)), shown, list(plan.fallbacks)])
+            return json.dumps(
+                [to_pir(write(plan.scheduled, names_values=False)), shown, list(plan.fallbacks)]
+            )
 
-        boxed, self._propagated, self.fallbacks = json.loads(team.from_first(team.together(texts)))
-        self.boxed = read(parse(boxed))
+        scheduled, self._propagated, self.fallbacks = json.loads(team.from_first(team.together(texts)))
+        self.scheduled = read(parse(scheduled))
 
     @cached_property
     def plan(self) -> Plan:
@@ -85,4 +90,11 @@ def _at_home(plan: Plan, mesh: Mesh, pinned: Mapping[str, Layout], alike: Mappin
             nodes += [replace(node, results=[outer], mesh=mesh), Node(RESHARD, [outer], [value], {})]
     if len(nodes) == len(program.nodes):
         return plan
-    return Plan(plan.source, replace(program, nodes=nodes), plan.cost, plan.fallbacks)
+    moved = Plan(plan.source, replace(program, nodes=nodes), plan.cost, plan.fallbacks, keep=plan.keep)
+    moved.searched, moved.choice = plan.searched, plan.choice
+    if (bound := stored_size(program, MEMORY)) and moved.report.peak_bytes > bound:
+        raise CompileError(
+            f"the plan fits in {bound:,} bytes a rank, but not with the DTensors that it is fed from: "
+            f"its peak is then {moved.report.peak_bytes:,} bytes"
+        )
+    return moved

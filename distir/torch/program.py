@@ -34,15 +34,15 @@ class Program:
         alike = {tangent: name for name, tangent in captured.tangents.items()}
         alike |= {new: name for name, new in captured.updates.items() if new != name}
         self.shared = SharedPlan(captured.program, options, pinned, alike, team)
-        boxed = self.shared.boxed
-        ports = {name: port(node) for name, node in (boxed.outputs() | boxed.inputs()).items()}
+        scheduled = self.shared.scheduled
+        ports = {name: port(node) for name, node in (scheduled.outputs() | scheduled.inputs()).items()}
         self.homes = {name: Home(name, v.tensor, v.layout, team) for name, v in ports.items() if v.layout}
         outputs = [*captured.result.names, *captured.updates.values()]
         ends = Ends(outputs, list(captured.tangents.values()), captured.gradients)
-        rank_program = team.together(lambda: RankProgram(boxed, ends, team.rank, team.device))
+        rank_program = team.together(lambda: RankProgram(scheduled, ends, team.rank, team.device))
         team.make_groups(rank_program.groups())
         self.graphs = team.together(lambda: rank_program.graphs(team.group_name))
-        self.draws = any(node.name == "prim.random_key" for node in boxed.walk())
+        self.draws = any(node.name == "prim.random_key" for node in scheduled.walk())
         """Whether any rank needs a seed."""
         with internals.without_modes():
             self._constants = {

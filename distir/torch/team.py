@@ -71,7 +71,8 @@ class Team:
         try:
             said: dict[str, Any] = {"digest": digest(result := work())}
         except DistirError as error:
-            failure, said = error, {"kind": type(error).__name__, "cause": error.cause, "at": error.location}
+            kind = next(each.__name__ for each in type(error).__mro__ if each.__module__ == errors.__name__)
+            failure, said = error, {"kind": kind, "cause": error.cause, "at": error.location}
         except Exception as error:
             failure, said = (
                 error,
@@ -83,7 +84,7 @@ class Team:
         for rank, each in heard.items():
             if "kind" in each:
                 cause = each["cause"] if rank == self.mesh.ids[0] else f"rank {rank}: {each['cause']}"
-                raise getattr(errors, each["kind"], DistirError)(cause, each["at"] and Location(*each["at"]))
+                raise getattr(errors, each["kind"])(cause, each["at"] and Location(*each["at"]))
         first, *_ = heard.values()
         if others := [rank for rank, each in heard.items() if each != first]:
             raise CompileError(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from distir.errors import CompileError
-from distir.graph.nodes import Node, Slot, Value, leaves
+from distir.graph.nodes import RECOMPUTE_MARK, Node, Slot, Value, leaves
 from distir.torch import internals, schemas
 from distir.torch.capture.attention import NODE_NAMES
 from distir.torch.capture.constants import Constants
@@ -18,8 +18,6 @@ from distir.torch.capture.places import Place, Places
 from distir.torch.capture.strided import STRIDED
 from distir.torch.internals import FakeTensor, OpOverload
 
-RECOMPUTE = "fwd_recompute_id"
-"""The attribute that numbers the checkpointed region that a node is in."""
 DATA_DEPENDENT = (
     "the model reads a tensor's values in Python, or makes a shape of them, so it has no one graph"
 )
@@ -66,7 +64,7 @@ class Recorder(internals.TorchDispatchMode):
     def checkpointed(self) -> Iterator[None]:
         """A region to recompute. One inside another is a part of it."""
         outer, self._regions = self._region, self._regions + 1
-        self._region = outer or {RECOMPUTE: self._regions - 1}
+        self._region = outer or {RECOMPUTE_MARK: self._regions - 1}
         try:
             yield
         finally:

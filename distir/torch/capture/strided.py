@@ -3,6 +3,7 @@
 Autograd uses them for the gradient of a write to a view, which is nearly always a box of the tensor.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -47,9 +48,10 @@ def _box(base: torch.Tensor, size: Shape, stride: Shape, offset: int) -> _Box | 
 
 
 def _permuted(w: Writer, x: Value, order: Sequence[int]) -> Value:
-    if list(order) == sorted(order):
-        return x
-    return w.op("aten.permute", [x], [x.shape[dim] for dim in order], dims=tuple(order))
+    shape, moved = tuple(x.shape[dim] for dim in order), [dim for dim in order if x.shape[dim] != 1]
+    if moved == sorted(moved):
+        return _reshaped(w, x, shape)
+    return w.op("aten.permute", [x], shape, dims=tuple(order))
 
 
 def _unpermuted(w: Writer, x: Value, shape: Sequence[int], order: Sequence[int]) -> Value:
@@ -78,14 +80,24 @@ def _written(w: Writer, x: Value, part: Value, rows: Sequence[range], dim: int =
     return inner if outer is x else w.op("aten.slice_scatter", [x, inner], x.shape, **_bounds(dim, rows[dim]))
 
 
-def _in_memory_order(w: Writer, base: torch.Tensor, x: Value, *view: Any) -> tuple[Value, list[int]]:
-    """A tensor's elements as its memory has them, and the order of its dimensions there."""
-    order = sorted(range(base.ndim), key=base.stride, reverse=True)
-    size, stride, offset = view
+def _memory_order(stride: Sequence[int]) -> list[int]:
+    return sorted(range(len(stride)), key=lambda dim: -stride[dim])
+
+
+def _is_dense(size: Sequence[int], stride: Sequence[int]) -> bool:
+    """Whether a view has each element of a stretch of memory once."""
+    dims = [dim for dim in _memory_order(stride) if size[dim] != 1]
+    return all(
+        stride[dim] == math.prod(size[inner] for inner in dims[at + 1 :]) for at, dim in enumerate(dims)
+    )
+
+
+def _is_all(base: torch.Tensor, size: Shape, stride: Shape, offset: int) -> bool:
+    """Whether a view is all of `base`, in another shape. It must lie within `base`."""
     last = offset + sum((n - 1) * step for n, step in zip(size, stride))
-    if not base.permute(order).is_contiguous() or offset < 0 or last >= base.numel():
+    if not _is_dense(base.shape, base.stride()) or offset < 0 or last >= base.numel():
         raise CompileError("as_strided reaches memory that is not its operand's")
-    return _reshaped(w, _permuted(w, x, order), (base.numel(),)), order
+    return math.prod(size) == base.numel() and _is_dense(size, stride)
 
 
 def _offset(base: torch.Tensor, storage_offset: int | None) -> int:
@@ -99,10 +111,11 @@ def _as_strided(
     if box := _box(base, size, stride, offset):
         for dim, rows in enumerate(box.rows):
             x = _sliced(w, x, dim, rows)
-        kept = [dim for dim in box.order if x.shape[dim] != 1]
-        return _reshaped(w, x if kept == sorted(kept) else _permuted(w, x, box.order), size)
-    flat, _ = _in_memory_order(w, base, x, size, stride, offset)
-    return w.op("aten.as_strided", [flat], size, size=size, stride=stride, storage_offset=offset)
+        return _reshaped(w, _permuted(w, x, box.order), size)
+    x = _permuted(w, x, _memory_order(base.stride()))
+    if _is_all(base, size, stride, offset):
+        return _unpermuted(w, x, size, _memory_order(stride))
+    return w.op("aten.as_strided", [x], size, size=size, stride=stride, storage_offset=offset)
 
 
 def _as_strided_scatter(
@@ -112,9 +125,11 @@ def _as_strided_scatter(
     offset = _offset(base, storage_offset)
     if box := _box(base, size, stride, offset):
         return _written(w, x, _unpermuted(w, part, list(map(len, box.rows)), box.order), box.rows)
-    flat, order = _in_memory_order(w, base, x, size, stride, offset)
-    view = {"size": size, "stride": stride, "storage_offset": offset}
-    return _unpermuted(w, w.op("aten.as_strided_scatter", [flat, part], flat.shape, **view), x.shape, order)
+    order = _memory_order(base.stride())
+    if _is_all(base, size, stride, offset):
+        return _unpermuted(w, _permuted(w, part, _memory_order(stride)), x.shape, order)
+    dense, view = _permuted(w, x, order), {"size": size, "stride": stride, "storage_offset": offset}
+    return _unpermuted(w, w.op("aten.as_strided_scatter", [dense, part], dense.shape, **view), x.shape, order)
 
 
 STRIDED: dict[str, Callable[..., Value]] = {

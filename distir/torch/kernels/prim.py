@@ -104,6 +104,21 @@ def _reshape(x: Tensor, *, site: Site) -> Tensor:
     return x.reshape(site.result.shape)
 
 
+@kernel("aten.as_strided")
+def _as_strided(x: Tensor, *, size: Shape, stride: Shape, storage_offset: int) -> Tensor:
+    """The offset counts from the start of the memory, so `x` needs memory of its own."""
+    return x.clone(memory_format=torch.contiguous_format).as_strided(size, stride, storage_offset)
+
+
+@kernel("aten.as_strided_scatter")
+def _as_strided_scatter(
+    x: Tensor, part: Tensor, *, size: Shape, stride: Shape, storage_offset: int
+) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format).as_strided_scatter(
+        part, size, stride, storage_offset
+    )
+
+
 @kernel("prim.transpose")
 def _transpose(x: Tensor, *, perm: Shape) -> Tensor:
     return x.permute(perm)
@@ -235,17 +250,21 @@ def _micro_batch(x: Tensor, *, dim: int, rows: int, of: int, first: int, site: S
 @kernel(COLLECT)
 def _collect(
     x: Tensor, so_far: Tensor | None = None,
-    *, dim: int, rows: int, of: int, first: int, site: Site,
+    *, dim: int, rows: int, of: int, first: int, in_place: bool = False, site: Site,
 ) -> Tensor:  # fmt: skip
-    whole = _by_rows(filled(0, site) if so_far is None else so_far, dim, rows)
-    part = _by_rows(x, dim, len(range(first, rows, of)))
-    return whole.slice_scatter(part, dim, first, rows, of).reshape(site.result.shape)
+    whole = filled(0, site) if so_far is None else so_far if in_place else so_far.clone()
+    own = torch.arange(first, rows, of, device=site.device)
+    return _by_rows(whole, dim, rows).index_copy_(dim, own, _by_rows(x, dim, len(own))).reshape(whole.shape)
 
 
 _REDUCERS: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum, "prod": torch.mul}
 
 
 @kernel(ACCUMULATE)
-def _accumulate(x: Tensor, so_far: Tensor | None = None, *, reduce: str, site: Site) -> Tensor:
-    total: Tensor = x if so_far is None else _REDUCERS[reduce](so_far, x)
-    return total.to(torch_dtype(site.result.dtype))
+def _accumulate(
+    x: Tensor, so_far: Tensor | None = None, *, reduce: str, in_place: bool = False, site: Site
+) -> Tensor:
+    if so_far is None:  # a copy, since the next trip overwrites it
+        return x.to(torch_dtype(site.result.dtype)).clone(memory_format=torch.contiguous_format)
+    total: Tensor = so_far.add_(x) if in_place and reduce == "sum" else _REDUCERS[reduce](so_far, x)
+    return total
