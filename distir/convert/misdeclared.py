@@ -41,10 +41,10 @@ class Corrections:
         stored = [] if entry.stores is None else operands[entry.stores : entry.stores + 1]
         if (rank := stored[0].ndim if stored else next(known, None)) is not None:
             self._ranks.update((value, rank) for value in results if value.opaque)
-            added = entry.loads(node.attrs) if entry.loads else {}
+            loads = entry.loads(node.attrs) if entry.loads else {}
             for at, value in enumerate(results):
-                if at in added and value.ndim != rank + added[at] and not value.layout:
-                    self._retype(value, (DYNAMIC,) * (rank + added[at]))
+                if at in loads and value.ndim != rank + loads[at].stacks and not value.layout:
+                    self._retype(value, (DYNAMIC,) * (rank + loads[at].stacks))
 
     def _propagate(self, node: Node, changed: list[Value]) -> None:
         call = call_of(node)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from distir.errors import CompileError
 from distir.layout import Shape
@@ -23,6 +23,13 @@ class Aliasing(Enum):
     """The result may have another dtype or size, and is then no value of the operand's name."""
     PARTIAL = "partial"
     """Operands and results overlap in part, which distir does not follow."""
+
+
+class Load(NamedTuple):
+    """One element of a tensor array, or all of them joined along an `axis`, which is new if it `stacks`."""
+
+    axis: int | None = None
+    stacks: bool = False
 
 
 UNMODELLED = "unmodelled"
@@ -72,9 +79,8 @@ class OpDef:
     or that as a function of the attributes."""
     stores: int | None = None
     """The operand that the op puts into a tensor array."""
-    loads: Callable[[Mapping[str, Any]], Mapping[int, int]] | None = None
-    """From the attributes, the results that are made of a tensor array's elements, and how many dimensions
-    each adds."""
+    loads: Callable[[Mapping[str, Any]], Mapping[int, Load]] | None = None
+    """From the attributes, the results that are made of a tensor array's elements."""
     stateful: bool = False
     """Whether the op changes or reads an object, such as a stack, that other ops change. It must run, and in
     its order among them."""
@@ -96,12 +102,26 @@ class OpDef:
     gives_shape: bool = False
     """Whether the result lists the sizes of the operand."""
     moves_sizes: bool = False
-    """Whether `fold` only moves the first operand's elements, so that sizes can be followed through it."""
+    """Whether the kernel only moves the first operand's elements, so that sizes can be followed through."""
+    multiplies_sizes: bool = False
+    """Whether the kernel takes arrays of symbolic sizes, since it only multiplies or divides."""
+    repeats: int | None = None
+    """The operand that says how often, or up to which sizes, the first operand's elements are repeated."""
+    unread_sizes: Mapping[int, int] = field(default_factory=dict)
+    """For an operand that is a shape, how many of its first sizes the kernel ignores."""
+    broadcasts: bool = False
+    """Whether each result is one of a list of tensors, broadcast against the others."""
+    counts: Callable[[Call], bool] | None = None
+    """Whether a call gives 0, 1, 2..."""
+    joins: Callable[[Call], int] | None = None
+    """The axis of the result along which a list of tensors is joined."""
+    takes_points: bool = False
+    """Whether the op reads its first operand at the coordinates along the last dimension of its second."""
     shape_operand: Callable[[Call], int | None] | None = None
     """The operand that spells the shape of the result."""
     fix_shape: Callable[[Call, Sequence[int | None]], Changes | None] | None = None
     """What makes a computed shape a constant. It is given each size of the result: a number, DYNAMIC, or
-    None where it is the size of the operand's same dimension."""
+    None where it is the size of the operand's same dimension. A None in its answer stays as computed."""
     reshapes: bool = False
     """Whether the op keeps its operand's elements in order, and changes only the shape."""
     unreshapes: bool = False
@@ -172,6 +192,11 @@ class OpDef:
     @cached_property
     def kernel_attrs(self) -> frozenset[str]:
         return _keywords(self.kernel).union(self.extra_attrs)
+
+    @cached_property
+    def kernel_defaults(self) -> Mapping[str, Any]:
+        named = (p for p in _parameters(self.kernel) if p.kind is p.KEYWORD_ONLY)
+        return {p.name: p.default for p in named if p.default is not p.empty}
 
     @cached_property
     def expand_attrs(self) -> frozenset[str]:

@@ -142,7 +142,12 @@ def merge(b: NodeBuilder, x: Value, counts: Shape, result: Value) -> None:
     """Append ops that make `result` from `x`, by merging runs of dimensions."""
     if is_spelled(result.shape):
         b.nodes.append(Node("prim.reshape", [x], [result], {"shape": result.shape}))
-        return
+    else:
+        flatten(b, x, counts, result)
+
+
+def flatten(b: NodeBuilder, x: Value, counts: Shape, result: Value) -> None:
+    """As `merge`, in ops whose dimensions may yet be kept parted."""
     for dim, count in enumerate(counts):
         if count > 1:
             x = b.op("flatten", x, start_axis=dim, stop_axis=dim + count - 1)

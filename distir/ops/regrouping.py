@@ -23,11 +23,19 @@ class Monomial:
 
     __rmul__ = __mul__
 
+    def __floordiv__(self, other: "Size") -> "Size":
+        """The quotient, if it is sure to be whole. A ValueError otherwise."""
+        found = quotient(self, other)
+        if isinstance(found, Monomial) and (found.coefficient % 1 or any(n < 0 for _, n in found.powers)):
+            raise ValueError("the quotient may be rounded")
+        return found
+
 
 Size = int | Monomial
 
 
-def _dynamic(number: int) -> Monomial:
+def unknown(number: int) -> Monomial:
+    """The dynamic size of this number."""
     return Monomial(Fraction(1), frozenset({(number, 1)}))
 
 
@@ -44,6 +52,11 @@ def _product(left: Size, right: Size, exponent: int) -> Size:
     return Monomial(coefficient, frozenset(item for item in powers.items() if item[1]))
 
 
+def quotient(left: Size, right: Size) -> Size:
+    """`left / right`, exactly."""
+    return _product(left, right, -1)
+
+
 def total(sizes: Sequence[Any]) -> Size:
     """The product of some sizes."""
     product: Size = math.prod(sizes)
@@ -52,7 +65,7 @@ def total(sizes: Sequence[Any]) -> Size:
 
 def symbolic(shape: Shape) -> list[Size]:
     """A shape in which each dynamic size is an unknown of its own."""
-    return [_dynamic(dim) if n == DYNAMIC else n for dim, n in enumerate(shape)]
+    return [unknown(dim) if n == DYNAMIC else n for dim, n in enumerate(shape)]
 
 
 def declared(size: Size) -> int:
@@ -63,7 +76,7 @@ def declared(size: Size) -> int:
 def solved(source: Sequence[Size], spec: Sequence[Size]) -> list[Size]:
     """Fill in the size that is -1. Where there are several, nothing relates them to those of `source`."""
     if spec.count(DYNAMIC) != 1:
-        return [_dynamic(len(source) + dim) if n == DYNAMIC else n for dim, n in enumerate(spec)]
+        return [unknown(len(source) + dim) if n == DYNAMIC else n for dim, n in enumerate(spec)]
     # The other sizes of an empty tensor keep their product.
     rest = [n for n in spec if n != DYNAMIC]
     missing = _product(total([n for n in source if n]), total([n for n in rest if n]), -1)

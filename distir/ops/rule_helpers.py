@@ -123,18 +123,27 @@ def local_shape(shape: Shape, local: Call) -> Shape:
     return tuple(whole if n == DYNAMIC else n for whole, n in zip(shape, declared_shape(local)))
 
 
-def fold_integers(call: Call) -> list[int] | None:
-    """For `OpDef.fold`: run the kernel on integer constants, as shapes and axes are computed."""
-    tensors, entry = leaves(call.operands), lookup(call.name)
-    if not entry or not entry.kernel or tensors[0].is_float or any(t.value is None for t in tensors):
-        return None
-    arrays = [converted(tensor.value, tensor.dtype).reshape(tensor.shape) for tensor in tensors]
+def run_kernel(call: Call, arrays: list[Any]) -> list[Any]:
+    """The results of a call on these tensors, or none if they do not fit: the rule says what is wrong."""
+    entry = lookup(call.name)
+    if not entry or not entry.kernel:
+        return []
     attrs = {name: call.attrs[name] for name in entry.kernel_attrs if name in call.attrs}
     try:
         with np.errstate(all="ignore"):
-            result = np.ravel(entry.kernel(*regroup(call.operands, arrays), **attrs))
-    except (ValueError, IndexError, TypeError, OverflowError):
-        return None  # the rule says what is wrong with the op
+            made = entry.kernel(*regroup(call.operands, arrays), **attrs)
+    except (ValueError, IndexError, TypeError, ArithmeticError):
+        return []
+    return leaves(made if isinstance(made, tuple) else [made])
+
+
+def fold_integers(call: Call) -> list[int] | None:
+    """For `OpDef.fold`: run the kernel on integer constants, as shapes and axes are computed."""
+    tensors = leaves(call.operands)
+    if tensors[0].is_float or any(t.value is None for t in tensors):
+        return None
+    made = run_kernel(call, [converted(t.value, t.dtype).reshape(t.shape) for t in tensors])
+    result = np.ravel(made[:1])
     return list(result.tolist()) if result.dtype.kind in "iu" and result.size <= FOLD_LIMIT else None
 
 

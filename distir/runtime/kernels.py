@@ -46,7 +46,10 @@ def kernel_instruction(
 def _registered(node: Node) -> Callable[[Env], Any]:
     entry = lookup(node.name)
     if entry is None or entry.kernel is None:
-        advice = "; try Paddle's, with --kernels paddle" if node.name.startswith("pd_op.") else ""
+        is_dense = not node.blocks and not any(v.opaque for v in leaves([*node.operands, *node.results]))
+        advice = (
+            "; try Paddle's, with --kernels paddle" if node.name.startswith("pd_op.") and is_dense else ""
+        )
         raise RunError(f"{node.name} has no kernel, so this program cannot be run{advice}", node.location)
     wanted = entry.kernel_attrs
     attrs = {name: node.attrs[name] for name in wanted if name in node.attrs}

@@ -11,6 +11,7 @@ from distir.convert.to_xdsl import rewrite
 from distir.graph.nodes import Block
 
 from ..annotate import fold_shard_tensors
+from .batch_indices import gather_within_rows
 from .computed_shapes import fold_computed_shapes
 from .list_ops import split_list_ops
 from .shape_operands import detach_operands
@@ -21,6 +22,7 @@ def canonicalize(program: Block) -> None:
     fold_shard_tensors(program)
     split_list_ops(program)
     fold_computed_shapes(program)
+    gather_within_rows(program)
     detach_operands(program)
 
 

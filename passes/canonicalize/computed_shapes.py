@@ -1,117 +1,238 @@
-"""Lets reshapes of dynamic tensors split, by following sizes through the ops that compute shapes.
+"""Lets ops split whose shapes are computed at run time, with no collective to learn a split size.
 
-A computed shape becomes a constant where one says the same, and the gradient of a reshape is told which
-dimensions the reshape kept.
+A computed shape becomes a constant as far as one says the same, and types learn the sizes that turn out to be
+static. A size is measured alone, and a tensor that is only repeated up to it is stretched to fit the shard.
+The gradient of a reshape is told which dimensions the reshape kept.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from distir.graph.nodes import Block, Node, Value, leaves, pruned, regroup
-from distir.layout import DYNAMIC, Shape
-from distir.ops.analysis import call_of, dynamic_factors, fold
+from distir.graph.nodes import Block, Node, Slot, Value, is_constant, leaves, pruned
+from distir.layout import DYNAMIC, Shape, Tensor
+from distir.ops.analysis import call_of, dynamic_factors, fold, implied_shapes
 from distir.ops.builder import NodeBuilder
 from distir.ops.entry import OpDef, changed_attrs
-from distir.ops.registry import lookup
+from distir.ops.merging import flatten
+from distir.ops.regrouping import Monomial, quotient, total
 
-from ..dynamic_shapes import DynamicSizes, Size
-
-Element = int | Size
-"""An element of a shape tensor: a number, or a dynamic size."""
+from ..dynamic_shapes import Place
+from .symbolic_sizes import Element, SizeTracer, entry_of
 
 
 def fold_computed_shapes(program: Block) -> None:
     """Change a program as this module describes."""
-    dynamic = (node for node in program.walk() if any(DYNAMIC in v.shape for v in leaves(node.operands)))
-    if any((entry := lookup(node.name)) and entry.reshapes for node in dynamic):
-        tracer = _ShapeTracer()
-        tracer.visit(program)
-        program.nodes = pruned(program.nodes, (), tracer.traced.__contains__)
+    dynamic = (
+        entry_of(node)
+        for node in program.walk()
+        if any(DYNAMIC in value.shape for value in leaves([*node.operands, *node.results]))
+    )
+    if any(entry.reshapes or entry.gives_shape or entry.shape_operand for entry in dynamic):
+        folder = _Folder()
+        folder.visit(program)
+        folder.add_rulers(program)
+        program.nodes = pruned(program.nodes, (), folder.only_serves_shapes)
 
 
-def traced_sizes(program: Block) -> DynamicSizes:
-    """The dynamic sizes of a canonical program, with those that computed shapes give."""
-    tracer = _ShapeTracer()
-    tracer.visit(program)
-    return tracer.sizes
-
-
-class _ShapeTracer:
+class _Folder:
     def __init__(self) -> None:
-        self.traced: set[Node] = set()
-        """The nodes that only compute shapes."""
-        self.sizes = DynamicSizes()
-        self._elements: dict[Value, tuple[Element, ...]] = {}
+        self._tracer = SizeTracer()
+        self._known: set[Value] = set()
+        """The values that have turned out to be constants."""
+        self._replaced: set[Value] = set()
+        self._rulers: dict[Value, dict[int, Node]] = {}
         self._origins: dict[tuple[Value, Shape], set[Shape]] = {}
 
+    def only_serves_shapes(self, node: Node) -> bool:
+        results = leaves(node.results)
+        if is_constant(node) and not node.operands:
+            return results[0] in self._replaced
+        is_traced = all(value in self._tracer.elements or value in self._replaced for value in results)
+        return bool(results) and is_traced and not entry_of(node).overwrites
+
     def visit(self, block: Block) -> None:
-        builder = NodeBuilder()
+        nodes: list[Node] = []
         for node in block.nodes:
             for inner in node.blocks:
                 self.visit(inner)
-            self._node(node, lookup(node.name) or OpDef(node.name, None, None), builder)
-            builder.nodes.append(node)
-        block.nodes = builder.nodes
+            entry, b = entry_of(node), NodeBuilder()
+            self._refine(node)
+            asked = self._tracer.asked_shape(node, entry)
+            for result in leaves(node.results) if asked else ():
+                _retype(result, [each.size for each in asked])
+            for at, count in entry.unread_sizes.items():
+                sizes = self._tracer.spelled(node, at)
+                if any(isinstance(each.size, Monomial) for each in sizes[:count]):
+                    self._respell(node, at, [*[1] * count, *sizes[count:]], b)
+            if asked and entry.fix_shape:
+                self._reshape(node, entry, asked, b)
+            elif entry.repeats is None or not self._stretch(node, entry.repeats, b):
+                b.nodes.append(node)
+            for made in b.nodes:
+                made.mesh, made.location = node.mesh, node.location
+                self._tracer.follow(made, [each.size for each in asked] if made is b.nodes[-1] else ())
+            if (entry.reshapes or entry.unreshapes) and node in b.nodes:
+                self._pair(node, entry.reshapes)
+            nodes += self._measured_alone(node, entry) or b.nodes
+        block.nodes = nodes
 
-    def _node(self, node: Node, entry: OpDef, builder: NodeBuilder) -> None:
-        spelled = self._result_shape(node, entry)
-        if spelled and entry.fix_shape:
-            own = dict(enumerate(self._shape(leaves(node.operands)[0])))
-            sizes = [
-                None if n == own.get(dim) and not isinstance(n, int) else n if isinstance(n, int) else DYNAMIC
-                for dim, n in enumerate(spelled)
-            ]
-            if changes := entry.fix_shape(call_of(node), sizes):
-                node.operands = builder.changed(node.operands, changes)
-                node.attrs = changed_attrs(node.attrs, changes)
-        if entry.reshapes or entry.unreshapes:
-            self._pair(node, entry.reshapes)
-        self.sizes.follow(node)
-        if entry.unreshapes:
-            spelled = self._shape(leaves(node.operands)[0])
-        for dim, size in enumerate(spelled):
-            if not isinstance(size, int):
-                self.sizes.known.setdefault((leaves(node.results)[0], dim), size)
-        if (elements := self._trace(node, entry)) is not None:
-            self._elements.update(dict.fromkeys(leaves(node.results), elements))
-            self.traced.add(node)
+    def add_rulers(self, block: Block) -> None:
+        """Each follows the tensor that it measures at once, so that the tensor need not be kept or sent."""
 
-    def _shape(self, x: Value) -> tuple[Element, ...]:
-        return tuple(self.sizes.size((x, dim)) if n == DYNAMIC else n for dim, n in enumerate(x.shape))
+        def rulers(values: Sequence[Value]) -> list[Node]:
+            return [ruler for value in values for ruler in self._rulers.get(value, {}).values()]
 
-    def _held(self, value: Value) -> tuple[Element, ...] | None:
-        """The elements of a value. An unknown scalar is -1, which it may well turn out to be."""
-        unknown = (DYNAMIC,) if value.shape in ((), (1,)) else None
-        return value.tensor.value or self._elements.get(value, unknown)
+        nodes = rulers(block.args)
+        for node in block.nodes:
+            for inner in node.blocks:
+                self.add_rulers(inner)
+            nodes += [node, *rulers(leaves(node.results))]
+        block.nodes = nodes
 
-    def _trace(self, node: Node, entry: OpDef) -> tuple[Element, ...] | None:
-        """The elements of a node's result, if it measures a tensor or moves such measurements."""
-        if entry.gives_shape:
-            return self._shape(leaves(node.operands)[0])
-        moved = leaves(node.operands[:1])
-        if not entry.moves_sizes or self._elements.keys().isdisjoint(moved):
-            return None
-        if any(value.dtype not in ("int32", "int64") for value in leaves(node.results)):
-            return None
-        # Folding the op on the elements' positions shows where each of them goes.
-        pool: list[Element] = []
-        numbered = []
-        for value in moved:
-            if (elements := self._held(value)) is None:
-                return None
-            numbered.append(value.tensor._replace(value=tuple(range(len(pool), len(pool) + len(elements)))))
-            pool += elements
-        call = call_of(node)
-        order = fold(replace(call, operands=[*regroup(node.operands[:1], numbered), *call.operands[1:]]))
-        return None if order is None else tuple(pool[at] for at in order)
+    def _refine(self, node: Node) -> None:
+        """Give a node's results what follows from its operands, which Paddle may have known less well."""
+        operands, results = leaves(node.operands), leaves(node.results)
+        if any(DYNAMIC in value.shape for value in results):
+            for value, shape in zip(results, implied_shapes(call_of(node))):
+                _retype(value, shape or ())
+        elif len(results) == 1 and results[0].tensor.value is None and self._may_fold(operands):
+            self._know(results[0], fold(call_of(node)))
 
-    def _result_shape(self, node: Node, entry: OpDef) -> tuple[Element, ...]:
-        """The sizes that an op is told to give, if any of them was measured."""
-        at = entry.shape_operand(call_of(node)) if entry.shape_operand else None
-        parts = [] if at is None else leaves(node.operands[at : at + 1])
-        if self._elements.keys().isdisjoint(parts):
-            return ()
-        sizes = tuple(n for part in parts for n in self._held(part) or ())
-        return sizes if [len(sizes)] == [result.ndim for result in leaves(node.results)] else ()
+    def _may_fold(self, operands: Sequence[Value]) -> bool:
+        return not self._known.isdisjoint(operands) and all(v.tensor.value is not None for v in operands)
+
+    def _know(self, value: Value, elements: tuple[Any, ...] | None) -> None:
+        value.tensor = value.tensor._replace(value=elements)
+        self._known.add(value)
+
+    def _respell(self, node: Node, at: int, elements: Sequence[int | Element], b: NodeBuilder) -> bool:
+        """Replace an operand by a constant or else a list of scalars, unless some element has no scalar."""
+        operand: Slot
+        if len(numbers := [each for each in elements if isinstance(each, int)]) == len(elements):
+            operand = b.slot(numbers)
+        elif all(isinstance(each, int) or each.scalar or each.place for each in elements):
+            operand = [self._scalar(each, b) for each in elements]
+        else:
+            return False
+        self._replaced.update(v for v in leaves(node.operands[at : at + 1]) if v.tensor.value is not None)
+        node.operands = [operand if index == at else slot for index, slot in enumerate(node.operands)]
+        return True
+
+    def _scalar(self, element: int | Element, b: NodeBuilder) -> Value:
+        if isinstance(element, int):
+            return b.full((), element, "int64")
+        return element.scalar or b.extent(*element.place)  # type: ignore[misc]
+
+    def _reshape(self, node: Node, entry: OpDef, asked: list[Element], b: NodeBuilder) -> None:
+        """Append a reshape. If its first size is a multiple of the operand's, that is merged in a step of its
+        own, which can then be kept parted."""
+        own, (result,) = self._tracer.shape(leaves(node.operands)[0]), leaves(node.results)
+        times = quotient(asked[0].size, own[0]) if own and isinstance(own[0], Monomial) else None
+        if isinstance(times, int) and times > 1 and not result.layout:
+            is_merge = any(total(own[:count]) == asked[0].size for count in range(2, len(own) + 1))
+            if not is_merge or self._sizes(node, asked).count(DYNAMIC) > 1:
+                parted = Value(Tensor((DYNAMIC, times, *result.shape[1:]), result.dtype))
+                first, parts = replace(node, results=[parted]), [Element(own[0]), Element(times), *asked[1:]]
+                if self._fix_shape(first, entry, parts, b):
+                    b.nodes.append(first)
+                    self._tracer.equate(parted, [each.size for each in parts])
+                    return flatten(b, parted, (2, *[1] * (result.ndim - 1)), result)
+        if not self._tracer.elements.keys().isdisjoint(leaves(node.operands[1:])):
+            self._fix_shape(node, entry, asked, b)
+        b.nodes.append(node)
+
+    def _sizes(self, node: Node, asked: list[Element]) -> list[int | None]:
+        """The sizes that a reshape gives, as `OpDef.fix_shape` takes them."""
+        own = dict(enumerate(self._tracer.shape(leaves(node.operands)[0])))
+        return [
+            n if isinstance(n, int) else None if n == own.get(dim) else DYNAMIC
+            for dim, (n, *_) in enumerate(asked)
+        ]
+
+    def _fix_shape(self, node: Node, entry: OpDef, asked: list[Element], b: NodeBuilder) -> bool:
+        """Leave out of a node's shape operand the sizes that it keeps, if that can be spelled."""
+        assert entry.fix_shape and entry.shape_operand
+        changes = entry.fix_shape(call := call_of(node), self._sizes(node, asked))
+        if not changes or (at := entry.shape_operand(call)) is None:
+            return False
+        if not self._respell(
+            node, at, [asked[dim] if n is None else n for dim, n in enumerate(changes[at])], b
+        ):
+            return False
+        node.attrs = changed_attrs(node.attrs, changes)
+        return True
+
+    def _stretch(self, node: Node, at: int, b: NodeBuilder) -> bool:
+        """Append an op without its repeats up to measured sizes, and then those. False if it has none."""
+        counts, x, result = self._tracer.spelled(node, at), leaves(node.operands)[0], leaves(node.results)[0]
+        if not counts or len(counts) > result.ndim or result.layout:
+            return False
+        own = [1] * result.ndim + (self._tracer.shape(x) if at else [])
+        elements: list[int | Element] = []
+        places: dict[int, Place] = {}
+        for dim, each in enumerate(counts, -len(counts)):
+            if isinstance(each.size, int):
+                is_unknown = each.size == DYNAMIC and each.scalar and each.scalar.tensor.value is None
+                elements.append(each if is_unknown else each.size)
+            elif each.place and own[dim] == 1:
+                elements.append(1)
+                places[result.ndim + dim] = each.place
+            else:  # in a shape, -1 keeps the operand's size
+                elements.append(DYNAMIC if entry_of(node).shape_operand and own[dim] == each.size else each)
+        is_same = all(each is old or each == old.size for each, old in zip(elements, counts))
+        if is_same or not self._respell(node, at, elements, b):
+            return False
+        shape = tuple(1 if dim in places else n for dim, n in enumerate(result.shape))
+        b.nodes.append(replace(node, results=[y := Value(Tensor(shape, result.dtype))]))
+        for dim, (measured, along) in places.items():
+            y = b.op("prim.stretch", y, self._ruler(measured, along), dim=dim)
+        b.nodes[-1].results = [result]
+        return True
+
+    def _ruler(self, x: Value, dim: int) -> Value:
+        rulers = self._rulers.setdefault(x, {})
+        if dim not in rulers:
+            (b := NodeBuilder()).op("prim.ruler", x, dim=dim)
+            (rulers[dim],) = b.nodes
+            self._tracer.follow(rulers[dim])
+        return leaves(rulers[dim].results)[0]
+
+    def _measured_alone(self, node: Node, entry: OpDef) -> list[Node]:
+        """Nodes in place of one that picks some sizes from a shape, so that the others go unmeasured."""
+        results, b = leaves(node.results), NodeBuilder()
+        if entry.gives_shape or entry.gives_extent or entry.overwrites or not results:
+            return []
+        picked = [self._tracer.elements.get(value) or [Element(DYNAMIC)] for value in results]
+        if any(value.layout for value in results) or not all(map(_is_direct, leaves(picked))):
+            return []
+        offered = {each.place for each in self._tracer.spelled(node, 0) if isinstance(each.size, Monomial)}
+        wanted = [{each.place for each in elements if isinstance(each.size, Monomial)} for elements in picked]
+        if (isinstance(node.operands[0], list) and any(wanted)) or all(
+            places and places >= offered for places in wanted
+        ):
+            return []
+        for value, elements, places in zip(results, picked, wanted):
+            if places:
+                scalars = [
+                    each.size if isinstance(each.size, int) else each._replace(scalar=None)
+                    for each in elements
+                ]
+                y = (
+                    b.op("prim.stack", [self._scalar(each, b) for each in scalars], axis=0)
+                    if value.ndim
+                    else self._scalar(scalars[0], b)
+                )
+                y = y if y.shape == value.shape else b.op("prim.reshape", y, shape=value.shape)
+                y = y if y.dtype == value.dtype else b.op("prim.cast", y, dtype=value.dtype)
+            else:
+                self._know(value, numbers := tuple(each.size for each in elements))
+                b.op("prim.constant", shape=value.shape, values=numbers, dtype=value.dtype)
+            b.nodes[-1].results = [value]
+        for made in b.nodes:
+            made.mesh, made.location = node.mesh, node.location
+            self._replaced.update(leaves(made.results))
+        return b.nodes
 
     def _pair(self, node: Node, is_forward: bool) -> None:
         """A reshape and its gradient are matched by the reshape's operand and the shape of its result."""
@@ -124,3 +245,16 @@ class _ShapeTracer:
             seen.add(tuple(origins.get(dim, -1) for dim in range(reshaped.ndim)))
         elif len(seen) == 1:
             node.attrs = {**node.attrs, "origins": min(seen)}
+
+
+def _retype(value: Value, sizes: Sequence[Any]) -> None:
+    """Put in a type those of its dynamic sizes that are numbers."""
+    if sizes and not value.layout:
+        pairs = zip(value.shape, sizes)
+        shape = tuple(new if old == DYNAMIC and isinstance(new, int) else old for old, new in pairs)
+        value.tensor = value.tensor._replace(shape=shape)
+
+
+def _is_direct(element: Element) -> bool:
+    """Whether an element is a known number, or the size of some dimension."""
+    return element.size != DYNAMIC if isinstance(element.size, int) else element.place is not None

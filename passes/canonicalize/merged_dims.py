@@ -31,7 +31,7 @@ from distir.ops.registry import lookup
 from distir.ops.rule_helpers import FOLD_LIMIT
 
 from ..dynamic_shapes import DynamicSizes, Size
-from .computed_shapes import traced_sizes
+from .symbolic_sizes import traced_sizes
 
 Segment = tuple[list[int], list[int]]
 """Dimensions before a reshape and after it that hold the same runs of elements, without those of size 1."""
@@ -121,11 +121,16 @@ def _declared(extents: Sequence[Extent]) -> Shape:
 class _Found(Region):
     """A region, with the reshapes that merge its parts or part them again, by side and dimension."""
 
+    extents: list[Extent] = field(default_factory=list)
     places: set[Place] = field(default_factory=set)
     ends: set[tuple[Node, int, int]] = field(default_factory=set)
     is_open: bool = False
     """Whether some op makes or needs one of its dimensions merged."""
     is_used: bool = False
+
+    def leads(self, extents: Sequence[Extent]) -> bool:
+        """Whether a shape starts with the first part, and that alone is dynamic."""
+        return self.parts[0] == DYNAMIC and DYNAMIC not in self.parts[1:] and self.extents[0] in extents[:1]
 
     def loses_nothing(self, mesh: Mesh) -> bool:
         """Whether the parts can be split as well as the merged dimension, whichever axes split that."""
@@ -183,7 +188,7 @@ class _Finder:
         for reshape in self._reshapes.values():
             for dim in range(reshape.result.ndim):
                 if (reshape.result, dim) not in self._claimed and (parts := reshape.parts(1, dim)):
-                    region = _Found(_declared(parts), {(reshape.result, dim)})
+                    region = _Found(_declared(parts), parts, {(reshape.result, dim)})
                     # Other merged dimensions, such as heads, meet weights, which are never parted.
                     if self._grow(region, may_open=dim == 0) and region.is_used:
                         found.append(region)
@@ -209,6 +214,9 @@ class _Finder:
                     tied, region.is_used = [(tensors[other], there) for other, there in spots], True
                 elif not is_constant(node) and not ((entry := lookup(node.name)) and entry.gives_shape):
                     region.is_open = True
+                    if reshape and not side and dim == 0 and region.leads(reshape.extents[1]):
+                        region.ends.add((node, side, dim))
+                        region.is_used = True
                 if (region.is_open and not may_open) or not self._claimed.isdisjoint(tied):
                     return False
                 queue += [place for place in dict.fromkeys(tied) if place not in region.places]
@@ -226,9 +234,16 @@ class _Finder:
         """The program with these regions parted, except those for which no reshape can be spelled."""
         if not regions:
             return self._program
-        parter = Parter(NodeBuilder(), {place: each for each in regions for place in each.places}, self._free)
+        places = {place: each for each in regions for place in each.places}
+        parter = Parter(NodeBuilder(), places, self._free)
         ends = {end: each for each in regions for end in each.ends}
         changed = {node for node, _, _ in ends}
+        for reshape in map(self._reshapes.__getitem__, changed):  # other regions may pass through these
+            for old, new in (pair for pair in reshape.segments if len(pair[0]) == len(pair[1]) == 1):
+                if (region := places.get((reshape.source, old[0]))) and region is places.get(
+                    (reshape.result, new[0])
+                ):
+                    ends[reshape.node, 0, old[0]] = ends[reshape.node, 1, new[0]] = region
         captured = {value for node in self._program.nodes if node.blocks for value in uses(node)}
         try:
             for node in self._program.nodes:
@@ -264,7 +279,9 @@ def _reshape_parted(parter: Parter, reshape: _Reshape, before: Form, after: Form
         if len(old) == len(new) and min(map(len, segment)) == 1
         for pair in zip(old, new)
     ]
-    kept = tuple(sorted(new for old, new in alike if old == new and shape[new] == x.shape[old] == DYNAMIC))
+    if before and isinstance(before[0], _Found) and before[0].leads(reshape.extents[1]):
+        alike.append((0, 0))
+    kept = tuple(sorted({new for old, new in alike if old == new and shape[new] == x.shape[old] == DYNAMIC}))
     if shape.count(DYNAMIC) - len(kept) > 1:
         raise Unspellable(next(region for region in before + after if region))
     if shape == x.shape and not (node.mesh or (stays and not after)):

@@ -49,6 +49,8 @@ EXAMPLES = [
     *SHUFFLES,
     AFFINE,
     example("meshgrid", LINES),
+    example("broadcast_tensors", [floats(5, 1), floats(4)]),
+    example("broadcast_tensors_grad", [floats(5, 1), floats(4)], DOUTS),
     example("meshgrid_grad", LINES, DOUTS),
     example("tril_indices", rows=4, cols=3, offset=-1, dtype="int64"),
     example("triu_indices", row=4, col=3, offset=-1, dtype="int64"),

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from distir.dialects.attributes import ARRAY, BOOL
-from distir.formats.paddle.values import Record
+from distir.formats.paddle.values import VERSION, Record
 
 
 class _Patch(NamedTuple):
     version: int
-    """The first version that needs no patch."""
+    """The version that brought the change. Some files of that version predate it."""
     widened: tuple[str, ...] = ()
     """Attributes whose numbers went from 32 bits to 64."""
     added: Mapping[str, Record] = {}
@@ -54,7 +54,7 @@ _WIDER = {"0.a_i32": "0.a_i64", "0.a_f32": "0.a_f64"}
 def upgraded(op: str, attributes: dict[str, Record], version: int) -> dict[str, Record]:
     """The attributes of an op that was saved in some version, as the latest would have them."""
     patch = _PATCHES.get(op.removeprefix("pd_op.").removesuffix("_").removesuffix("_grad"))
-    if patch is None or version >= patch.version:
+    if patch is None or version > patch.version or version == VERSION:
         return attributes
     widened = {name: _widened(attributes[name]) for name in patch.widened if name in attributes}
     return {**patch.added, **attributes, **widened}

@@ -107,6 +107,7 @@ def _define_shaped(name: str, kernel: Any, at: int) -> None:
         rule,
         localize=lambda call, local: {at: local_shape(shape_operand(call, at), local)},
         shape_operand=lambda _: at,
+        repeats=at,
     )
 
 
@@ -182,7 +183,13 @@ def _eye_rule(call: Call) -> Rule:
 
 
 # Their elements depend on position, so they are made whole, and a rank then takes its part for free.
-define("arange", _arange, _arange_rule, shape_operand=_arange_length)
+define(
+    "arange",
+    _arange,
+    _arange_rule,
+    shape_operand=_arange_length,
+    counts=lambda call: _arange_length(call) is not None,
+)
 define("linspace", _linspace, lambda call: Rule([], [(_size_in(call, 2),)]))
 define("eye", _eye, _eye_rule, bounded=True)
 

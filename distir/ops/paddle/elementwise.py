@@ -65,7 +65,7 @@ def _dividing(divide: Callable[[Array, Array], Any]) -> Callable[[Array, Array],
     """A kernel that refuses an integer divisor of 0, for which NumPy gives 0."""
 
     def kernel(x: Array, y: Array) -> Any:
-        result = divide(x, y)
+        result = np.asarray(divide(x, y))
         if result.dtype.kind in "iu" and result.size and not y.all():
             raise ValueError("integer division by zero")
         return result
@@ -284,6 +284,7 @@ amend("multiply_grad", reads={0: (1, 2), 1: (0, 2)})
 amend("divide_grad", reads={0: (1, 3), 1: (0, 1, 2, 3)})
 amend("where_grad", shape_only=(1, 2))
 amend("cast", moves_sizes=True)
+amend("floor_divide multiply scale", multiplies_sizes=True)
 amend("cast", domain=Domain(passes_on=True))
 amend("elementwise_pow", domain=Domain({0: FRACTION}))
 amend("divide", domain=Domain({1: SCALE}))

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distir.dtypes import Array
-from distir.layout import DYNAMIC, Tensor
+from distir.graph.nodes import leaves
+from distir.layout import DYNAMIC, Shape, Tensor
 from distir.ops.kernel_helpers import converted, ints
 from distir.ops.registry import define
 from distir.ops.rule import Call, Dims, Rule
-from distir.ops.rule_helpers import declared_shape, dims_of, gradient_rule, known, moving, summing
+from distir.ops.rule_helpers import dims_of, gradient_rule, known, moving, summing
 
 
 def _pixels(coordinate: Array, n: int, padding_mode: str, align_corners: bool) -> tuple[Array, Any]:
@@ -126,11 +127,18 @@ def _affine_grid_grad(theta: Array, dout: Array, _: Array, *, align_corners: boo
 
 def _affine_grid_rule(call: Call) -> Rule:
     theta, shape = call.tensor(0), known(call, 1)
-    sizes = shape[2:] if shape else declared_shape(call)[1:-1]
+    sizes = shape[2:] if shape else (DYNAMIC,) * (sum(each.size for each in leaves(call.operands[1:])) - 2)
     return Rule([("n", "i", None)], [("n", *sizes, "i")], linear=summing(theta, {0}))
 
 
-define("affine_grid", _affine_grid, _affine_grid_rule)
+def _planar(call: Call) -> list[Shape | None]:
+    """Given a computed shape, Paddle declares a grid of three dimensions, whichever it is."""
+    theta = leaves(call.operands)[0].shape
+    is_planar = theta[1:] == (2, 3) and any(each.ndim == 5 for each in leaves(call.results or ()))
+    return [(theta[0], DYNAMIC, DYNAMIC, 2)] if is_planar else []
+
+
+define("affine_grid", _affine_grid, _affine_grid_rule, corrected=_planar, unread_sizes={1: 2})
 define(
     "affine_grid_grad", _affine_grid_grad, gradient_rule(_affine_grid_rule, "x0 g0 x1", "x0"), shape_only=(0,)
 )

@@ -309,6 +309,8 @@ define_formula("index_put", _index_put, _index_put_rule)
 define("index_put_grad", _index_put_grad, _without_expansion(_write_grad_rule(_index_put_rule, 1)))
 
 amend("gather_grad gather_nd_grad index_select_grad take_along_axis_grad index_sample_grad", shape_only=(0,))
+amend("gather index_select", moves_sizes=True)
+amend("gather_nd", takes_points=True)
 amend("c_embedding_grad", shape_only=(0,))
 amend("embedding_grad", shape_only=(1,))
 amend("embedding embedding_grad", domain=indexing(0, table=1))

@@ -132,11 +132,22 @@ def _expand(x: Array, shape: Array) -> Array:
     return np.broadcast_to(x, _expanded_shape(x.shape, ints(shape)))
 
 
+def _is_stretched_at_run_time(call: Call) -> bool:
+    """Whether an expand's shape operand must stay, since no type says what it does."""
+    if known(call, 1) is not None:
+        return False
+    pairs = zip(_padded(call.tensor(0).shape, len(shape := declared_shape(call))), shape)
+    return any(old in (1, DYNAMIC) and n == DYNAMIC for old, n in pairs)
+
+
 def _expand_rule(call: Call) -> Rule:
     x, spec = call.tensor(0), shape_operand(call, 1)
-    stretched = (old in (1, DYNAMIC) and n == DYNAMIC for old, n in zip(_padded(x.shape, len(spec)), spec))
-    if known(call, 1) is None and any(stretched):  # the shape operand must stay, and it is global
-        return Rule([None], [spec], linear=moving(x))
+    if _is_stretched_at_run_time(call):  # the operand's sizes are global, so only those that are -1 split
+        sizes = call.tensors(1) if isinstance(call.operands[1], list) else []
+        kept = [dim for dim, size in enumerate(sizes) if size.value == (DYNAMIC,) and len(sizes) == len(spec)]
+        own = dims_of(_padded(x.shape, len(spec)), set(range(len(spec))) - {*kept})
+        made = tuple(own[dim] if dim in kept else n for dim, n in enumerate(spec))
+        return Rule([own[len(spec) - x.ndim :]], [made], linear=moving(x))
     (dims, _), result = broadcast(x.shape, _expanded_shape(x.shape, spec))
     return Rule([dims], [result], linear=moving(x))
 
@@ -164,7 +175,9 @@ define(
     "expand",
     _expand,
     _expand_rule,
-    localize=lambda call, local: {1: local_shape(shape_operand(call, 1), local)},
+    localize=lambda call, local: (
+        {} if _is_stretched_at_run_time(call) else {1: local_shape(shape_operand(call, 1), local)}
+    ),
 )
 define(
     "expand_as",
@@ -183,6 +196,21 @@ define(
     lambda x, dout: unbroadcast(dout, x.shape),
     _expand_grad_rule,
     localize=lambda _, local: {"target_shape": local.tensor(1).shape},
+)
+
+
+def _broadcast_rule(call: Call) -> Rule:
+    tensors = call.tensors(0)
+    operands, result = broadcast(*(tensor.shape for tensor in tensors))
+    return Rule([operands], [[result] * len(tensors)], linear=moving(tensors[0]))
+
+
+define("broadcast_tensors", lambda xs: list(np.broadcast_arrays(*xs)), _broadcast_rule, broadcasts=True)
+define(
+    "broadcast_tensors_grad",
+    lambda xs, douts: [unbroadcast(dout, x.shape) for x, dout in zip(xs, douts)],
+    gradient_rule(_broadcast_rule, "x0 g0", "x0"),
+    shape_only=(0,),
 )
 
 
@@ -274,4 +302,6 @@ define(
 
 amend("expand_grad expand_as_grad tile_grad roll_grad repeat_interleave_grad", shape_only=(0,))
 amend("expand", shape_operand=lambda _: 1)
+amend("expand tile", repeats=1)
+amend("flip transpose", moves_sizes=True)
 amend("expand tile transpose", domain=Domain(passes_on=True))

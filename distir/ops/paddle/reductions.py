@@ -330,3 +330,4 @@ _define_search("max", _max, np.fmax, np.less, -math.inf)
 _define_search("min", _min, np.fmin, np.greater, math.inf)
 
 amend("sum_grad mean_grad mean_all_grad", shape_only=(0,))
+amend("prod", multiplies_sizes=True)

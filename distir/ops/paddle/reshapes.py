@@ -54,6 +54,8 @@ def _reshape(x: Array, shape: Array, *, shard: Shape = ()) -> Array:
 
 def _reshape_rule(call: Call) -> Rule:
     x, spec = call.tensor(0), shape_operand(call, 1)
+    if isinstance(sizes := call.operands[1], list) and len(sizes) == len(spec):  # some may be constants
+        spec = tuple(0 if size.value == (0,) and n == DYNAMIC else n for size, n in zip(sizes, spec))
     source = symbolic(x.shape)
     target = _target(source, spec, call.attrs.get("shard", ()))
     if spec.count(DYNAMIC) > 1:
@@ -71,7 +73,7 @@ def _localize_reshape(_: Call, local: Call) -> dict[str | int, Any]:
 
 
 def _fix_shape(call: Call, sizes: Sequence[int | None]) -> Changes | None:
-    """A constant can spell the shape if it leaves at most one size to be inferred."""
+    """A constant can spell the shape if it leaves at most one size to be inferred. Else a 0 still keeps one."""
     shape = declared_shape(call)
     if 0 in shape:
         return None
@@ -79,7 +81,10 @@ def _fix_shape(call: Call, sizes: Sequence[int | None]) -> Changes | None:
         return {1: shape}
     spec = tuple(n if n != DYNAMIC else size or 0 for n, size in zip(shape, sizes))
     # `shard` makes a 0 copy the operand's size even when that is empty.
-    return {1: spec, "shard": (DYNAMIC,) * len(spec)} if spec.count(DYNAMIC) < 2 else None
+    shard = (DYNAMIC,) * len(spec)
+    if spec.count(DYNAMIC) < 2:
+        return {1: spec, "shard": shard}
+    return {1: tuple(None if n == DYNAMIC else n for n in spec), "shard": shard} if 0 in spec else None
 
 
 def _reshape_grad_rule(call: Call) -> Rule:
@@ -170,5 +175,5 @@ amend("reshape flatten", reshapes=True)
 amend("reshape_grad flatten_grad", unreshapes=True)
 
 amend("reshape_grad flatten_grad squeeze_grad unsqueeze_grad", shape_only=(0,))
-amend("reshape squeeze unsqueeze", moves_sizes=True)
+amend("flatten reshape squeeze unsqueeze", moves_sizes=True)
 amend("flatten reshape squeeze unsqueeze", domain=Domain(passes_on=True))

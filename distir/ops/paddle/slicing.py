@@ -14,6 +14,7 @@ from distir.ops.analysis import tensors_of
 from distir.ops.builder import NodeBuilder
 from distir.ops.domains import Domain
 from distir.ops.kernel_helpers import converted, ints
+from distir.ops.paddle.windows import spatial_of
 from distir.ops.prim.splice import ragged_dim, splice
 from distir.ops.rearranging import (
     Rearrangement,
@@ -352,6 +353,10 @@ def _pad3d_grad(x: Array, dout: Array, paddings: Array, *, mode: str, data_forma
 
 
 def _pad3d_rule(call: Call) -> Rule:
+    if known(call, 1) is None:
+        shape, spatial = call.tensor(0).shape, spatial_of(5, call.attrs["data_format"])
+        padded_shape = tuple(DYNAMIC if dim in spatial else n for dim, n in enumerate(shape))
+        return Rule([dims_of(shape, spatial)], [dims_of(padded_shape, spatial)])
     fill = call.attrs["pad_value"] if call.attrs["mode"] == "constant" else 0
     return _padding(call, _margins_3d(call.ints(1), call.attrs["data_format"]), fill, call.attrs["mode"])
 
@@ -369,5 +374,7 @@ expand_by_splices("pad", _pad_rows)
 expand_by_splices("pad3d", _pad3d_rows)
 
 amend("concat_grad stack_grad slice_grad strided_slice_grad pad_grad", shape_only=(0,))
-amend("concat slice stack strided_slice", moves_sizes=True)
+amend("concat slice split split_with_num stack strided_slice unbind unstack", moves_sizes=True)
+amend("concat", joins=lambda call: call.ints(1)[0])
+amend("stack", joins=lambda call: call.attrs["axis"])
 amend("slice", domain=Domain(passes_on=True))

@@ -7,6 +7,7 @@ import numpy as np
 
 from distir.dtypes import Array
 from distir.graph.nodes import leaves
+from distir.ops.entry import Load
 from distir.ops.kernel_helpers import ints
 from distir.ops.registry import amend, define
 from distir.ops.rule import Call, NoRule, Rule
@@ -77,17 +78,17 @@ def _summed(arrays: list[TensorArray]) -> TensorArray:
 define("create_array", lambda: [], _whole)
 define("create_array_like", _filled, _whole)
 define("array_write_", _write, _whole, overwrites={0: 0}, stores=1)
-define("array_read", lambda array, index: _element(array, *ints(index)), _whole, loads=lambda _: {0: 0})
+define("array_read", lambda array, index: _element(array, *ints(index)), _whole, loads=lambda _: {0: Load()})
 define("array_length", lambda array: np.array([len(array)], np.int64), _whole)
-define("array_pop", _pop, _whole, loads=lambda _: {1: 0})
-define("array_to_tensor", _joined, _whole, loads=lambda attrs: {0: int(attrs["use_stack"])})
+define("array_pop", _pop, _whole, loads=lambda _: {1: Load()})
+define("array_to_tensor", _joined, _whole, loads=lambda attrs: {0: Load(attrs["axis"], attrs["use_stack"])})
 define("tensor_to_array", _parted, _whole)
 define("slice_array", lambda array, start, end: array[ints(start)[0] : ints(end)[0]], _whole)
 define(
     "slice_array_dense",
     lambda array, at: _element(array, _from_either_end(array, ints(at)[0])),
     _whole,
-    loads=lambda _: {0: 0},
+    loads=lambda _: {0: Load()},
 )
 define("assign_array", lambda array: array, _whole)
 define("add_n_array", _summed, _whole)

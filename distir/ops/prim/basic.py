@@ -23,5 +23,6 @@ for _name, _spelling in PADDLE_SPELLINGS.items():
 amend("prim.full prim.empty", localize=lambda _, local: {"shape": declared_shape(local)})
 amend("prim.reshape", localize=_localize_reshape)
 
+amend("prim.cast prim.reshape prim.stack", moves_sizes=True)
 amend("prim.empty", rematerialized=True)
 amend("prim.zeros_like prim.broadcast_like", shape_only=(0,))

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distir.dtypes import Array, identity_of
+from distir.graph.nodes import leaves
 from distir.layout import DYNAMIC, Shape, Tensor
 from distir.ops.registry import define
 from distir.ops.rule import Call, Dim, Dims, Entry, NoRule, Rule
 from distir.ops.rule_helpers import axis_of, broadcast, dims_of, factors_in, moving, summing
-from distir.ops.tracing import Term, apply, extent, positions
+from distir.ops.tracing import Term, along, apply, define_formula, extent, positions
 
 SELECT, POINTS, ALONG = "select", "points", "along"
 """How an index addresses a tensor.
@@ -316,3 +317,23 @@ def _positioned(call: Call) -> Rule:
 define("prim.take", _take, _positioned)
 define("prim.put", _put, _positioned)
 define("prim.spread", _spread, _positioned)
+
+
+def _take_in_rows(x: Term, coordinates: list[Term]) -> Term:
+    rows = along(positions(coordinates[0], 0), 0, coordinates[0].ndim)
+    return take(x, [rows, *coordinates], POINTS)
+
+
+def _take_in_rows_rule(call: Call) -> Rule:
+    """The rows of the tensor and those of the coordinates are one factor."""
+    coordinates = call.tensors(1)
+    access = Access.of(call.tensor(0), [coordinates[0], *coordinates], POINTS)
+    shared = access._replace(
+        dims=(access.picked[0], *access.dims[1:]),
+        index_dims=leaves([access.index_dims])[1:],
+        indexed=access.indexed[1:],
+    )
+    return shared.reading()
+
+
+define_formula("prim.take_in_rows", _take_in_rows, _take_in_rows_rule)

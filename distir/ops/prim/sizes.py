@@ -1,5 +1,6 @@
 """The `prim` ops that measure, pick or pad along one dimension, in ways that keep the others split."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from distir.dtypes import Array
 from distir.ops.registry import define
 from distir.ops.rule import Call, Rule
-from distir.ops.rule_helpers import axis_of, dims_of, factors_in, summing
+from distir.ops.rule_helpers import axis_of, dims_of, factors_in, moving, summing
 
 
 def _extent(x: Array, *, dim: int) -> Array:
@@ -19,6 +20,26 @@ def _extent_rule(call: Call) -> Rule:
     along = axis_of(call.attrs["dim"], len(dims))
     others = factors_in(dim for at, dim in enumerate(dims) if at != along)
     return Rule([dims], [()], dict.fromkeys(others), dtypes=["int64"], flops=0)
+
+
+def _ruler(x: Array, *, dim: int) -> Array:
+    return np.zeros(x.shape[dim], bool)
+
+
+def _ruler_rule(call: Call) -> Rule:
+    measuring = _extent_rule(call)
+    along = dims_of(call.tensor(0).shape)[call.attrs["dim"]]
+    return replace(measuring, results=[(along,)], dtypes=["bool"])
+
+
+def _stretch(x: Array, ruler: Array, *, dim: int) -> Array:
+    return np.broadcast_to(x, (*x.shape[:dim], len(ruler), *x.shape[dim + 1 :]))
+
+
+def _stretch_rule(call: Call) -> Rule:
+    x, (length,), dim = call.tensor(0), call.tensor(1).shape, call.attrs["dim"]
+    dims = dims_of(x.shape, {dim})
+    return Rule([dims, ("along",)], [(*dims[:dim], ("along", length), *dims[dim + 1 :])], linear=moving(x))
 
 
 def _row(stacked: Array, *, index: int) -> Any:
@@ -50,6 +71,8 @@ def _lengthen_rule(call: Call) -> Rule:
 
 
 define("prim.extent", _extent, _extent_rule, gives_extent=True)
+define("prim.ruler", _ruler, _ruler_rule, shape_only=(0,))
+define("prim.stretch", _stretch, _stretch_rule)
 define("prim.row", _row, _row_rule)
 define("prim.whole_along", lambda x: x, _whole_along_rule)
 define("prim.lengthen", _lengthen, _lengthen_rule)

@@ -49,7 +49,8 @@ def _document(ops: list[Record]) -> str:
     return json.dumps({"base_code": header, "program": {"regions": [region]}})
 
 
-def _load(document: str) -> Any:
+def load_program(document: str) -> Any:
+    """The `paddle.static.Program` of some JSON."""
     paddle = import_paddle()
     program = paddle.pir.Program()
     with TemporaryDirectory() as folder:  # Paddle reads programs only from files
@@ -65,7 +66,7 @@ def op_info(name: str) -> OpInfo | None:
     if not name.startswith("pd_op."):
         return None
     try:
-        program = _load(_document([_op(name, [], [], {})]))
+        program = load_program(_document([_op(name, [], [], {})]))
         (op,) = program.global_block().ops
         return OpInfo(len(op.get_input_names()), len(op.get_output_names()), tuple(op.get_attr_names()))
     except _PADDLE_ERRORS:
@@ -128,14 +129,12 @@ def write_program(
     return _document(writer.ops)
 
 
-def verify(node: Node, attributes: Mapping[str, Record]) -> None:
-    """Paddle's own check of an op's operands and attribute kinds, which loading skips. Raises ValueError."""
-    inputs = list(dict.fromkeys(leaves(node.operands)))
-    document = write_program(inputs, {node: attributes}, leaves(node.results))
+def verify(document: str) -> None:
+    """Paddle's own check of the operands and attribute kinds, which loading skips. Raises ValueError."""
     passes = import_paddle().pir.PassManager()
     passes.add_pass("dead_code_elimination_pass", {})  # the verifier can be reached only by running a pass
     try:
-        passes.run(_load(document))
+        passes.run(load_program(document))
     except _PADDLE_ERRORS as error:
         raise ValueError(f"Paddle refuses it: {_summary(error)}") from None
 
@@ -153,7 +152,7 @@ class _Executor:
         place = core.Place()
         place.set_place(core.CPUPlace())
         self._scope, self._lock = core.Scope(), Lock()
-        self._plan = core.Plan([core.Job("default")], {"default": _load(document)})
+        self._plan = core.Plan([core.Job("default")], {"default": load_program(document)})
         self._executor = core.StandaloneExecutor(place, self._plan, self._scope)
 
     def run(self, arrays: Sequence[Array]) -> list[Array | None]:
@@ -172,13 +171,13 @@ class _Executor:
 _executor = lru_cache(LIVE_EXECUTORS)(_Executor)
 
 
-def run_program(document: str, arrays: Sequence[Array], outputs: Sequence[Value]) -> tuple[Array | None, ...]:
+def run_program(document: str, arrays: Sequence[Array], dtypes: Sequence[str]) -> tuple[Array | None, ...]:
     """The outputs that Paddle computes for a program in its JSON."""
     try:
         results = _executor(document).run(arrays)
     except _PADDLE_ERRORS as error:
         raise RunError(f"Paddle failed on the ops that start here: {_summary(error)}") from None
     return tuple(
-        array.view(dtype_named("bfloat16")) if array is not None and value.dtype == "bfloat16" else array
-        for array, value in zip(results, outputs)
+        array.view(dtype_named("bfloat16")) if array is not None and dtype == "bfloat16" else array
+        for array, dtype in zip(results, dtypes)
     )

@@ -1,8 +1,10 @@
 """Runs a graph's compute on Paddle's own kernels, with distir's collectives between the runs."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 from distir.dtypes import NARROW, Array
 from distir.errors import RunError
@@ -28,12 +30,14 @@ from distir.ops.entry import Aliasing, OpDef
 from distir.ops.registry import lookup
 from distir.runtime.interpreter import Routine
 from distir.runtime.paddle.attribute_kinds import AttributeKinds, evident_kind, learn_kinds, signature
-from distir.runtime.paddle.executor import op_info, run_program, verify, write_program
+from distir.runtime.paddle.executor import OpInfo, op_info, run_program, verify, write_program
+from distir.runtime.paddle.worker import Host, Worker
 
 SEGMENT = "paddle.segment"
 _ADVICE = ", which pir text does not keep: load the program from Paddle's JSON or with distir.from_paddle"
 _VERIFIED: set[tuple[str, ...]] = set()
 """Signatures, each with its attributes' kinds, that Paddle has accepted."""
+_WORKER = Worker()
 _STRUCTURE = frozenset({*INPUT_NAMES, *OUTPUT_NAMES, *CONTROL_FLOW})
 
 
@@ -42,11 +46,25 @@ def with_paddle_kernels(block: Block, kinds: AttributeKinds | None = None) -> Bl
 
     `kinds` are by default learnt from the ops that the nodes stem from.
     """
+    # A program that was built in this process is Paddle's own work. Any other may have been edited.
+    is_live = all(not node.location or node.location.file.endswith(".py") for node in block.walk())
+    paddle = _Paddle(learn_kinds(block) if kinds is None else kinds, operator.call if is_live else _WORKER)
+    paddle.host(_require_paddle)
+    return _segmented(unrolled(block), paddle)
+
+
+class _Paddle(NamedTuple):
+    """The attribute kinds of a program, and where Paddle runs for it."""
+
+    kinds: AttributeKinds
+    host: Host
+
+
+def _require_paddle() -> None:
     import_paddle()
-    return _segmented(unrolled(block), learn_kinds(block) if kinds is None else kinds)
 
 
-def _segmented(block: Block, kinds: AttributeKinds) -> Block:
+def _segmented(block: Block, paddle: _Paddle) -> Block:
     last_use = last_uses(block)
     nodes: list[Node] = []
     run: dict[Node, dict[str, Record]] = {}
@@ -58,7 +76,7 @@ def _segmented(block: Block, kinds: AttributeKinds) -> Block:
         )
         results = [value for value in made if value in last_use and last_use[value] not in run]
         if results:
-            kernel = _Segment(list(operands), dict(run), results)
+            kernel = _Segment(list(operands), dict(run), results, paddle.host)
             nodes.append(
                 Node(SEGMENT, list(operands), results, {"kernel": kernel}, location=next(iter(run)).location)
             )
@@ -66,7 +84,7 @@ def _segmented(block: Block, kinds: AttributeKinds) -> Block:
         made.clear()
 
     for node in block.nodes:
-        if (attributes := _paddle_attributes(node, kinds)) is not None:
+        if (attributes := _paddle_attributes(node, paddle)) is not None:
             run[node] = attributes
             made.update(dict.fromkeys(leaves(node.results)))
             continue
@@ -74,7 +92,9 @@ def _segmented(block: Block, kinds: AttributeKinds) -> Block:
         if node.name == WAIT or any(value in made for value in uses(node)):
             close()
         nodes.append(
-            replace(node, blocks=[_segmented(inner, kinds) for inner in node.blocks]) if node.blocks else node
+            replace(node, blocks=[_segmented(inner, paddle) for inner in node.blocks])
+            if node.blocks
+            else node
         )
     close()
     return replace(block, nodes=nodes)
@@ -85,15 +105,17 @@ def _own_kernel(node: Node) -> OpDef | None:
     return entry if entry and entry.kernel else None
 
 
-def _paddle_attributes(node: Node, kinds: AttributeKinds) -> dict[str, Record] | None:
+def _paddle_attributes(node: Node, paddle: _Paddle) -> dict[str, Record] | None:
     """The records of a node's attributes if Paddle is to run it, and None if distir is."""
     if node.name in _STRUCTURE or not node.name.startswith("pd_op."):
         return None
-    own, known = _own_kernel(node), kinds.get(signature(node))
+    own, known = _own_kernel(node), paddle.kinds.get(signature(node))
     if own and (known is None or _is_left_to(own, node, known)):
         return None
     try:
-        return _records(node, known or {})
+        return _records(node, known or {}, paddle)
+    except RunError as error:
+        raise RunError(error.cause, node.location) from None
     except ValueError as error:
         if own:
             return None
@@ -115,9 +137,15 @@ def _is_left_to(own: OpDef, node: Node, known: Mapping[str, str]) -> bool:
     )
 
 
-def _records(node: Node, known: Mapping[str, str]) -> dict[str, Record]:
+@cache
+def _op_info(name: str, host: Host) -> OpInfo | None:
+    info: OpInfo | None = host(op_info, name)
+    return info
+
+
+def _records(node: Node, known: Mapping[str, str], paddle: _Paddle) -> dict[str, Record]:
     """A ValueError says why Paddle cannot be given this node."""
-    info = op_info(node.name)
+    info, advice = _op_info(node.name, paddle.host), ", which is in doubt" if paddle.kinds else _ADVICE
     if info is None:
         raise ValueError("Paddle has no such op")
     if (len(node.operands), len(node.results)) != (info.operands, info.results):
@@ -125,18 +153,19 @@ def _records(node: Node, known: Mapping[str, str]) -> dict[str, Record]:
     if any(value.opaque for value in leaves([*node.operands, *node.results])):
         raise ValueError("only dense tensors can be handed to Paddle")
     if not known and "_grad" in node.name:
-        raise ValueError(f"Paddle does not check a gradient op, so it needs the attribute kinds{_ADVICE}")
+        raise ValueError(f"Paddle does not check a gradient op, so it needs the attribute kinds{advice}")
     records, use = {}, [signature(node)]
     for name in info.attributes:
         if name not in node.attrs:
             raise ValueError(f"it lacks Paddle's attribute {name}")
         kind = known.get(name) or evident_kind(node.attrs[name])
         if not kind:
-            raise ValueError(f"Paddle needs the kind of its attribute {name}{_ADVICE}")
+            raise ValueError(f"Paddle needs the kind of its attribute {name}{advice}")
         records[name] = write_value(node.attrs[name], kind)
         use.append(kind)
     if tuple(use) not in _VERIFIED:
-        verify(node, records)
+        inputs = list(dict.fromkeys(leaves(node.operands)))
+        paddle.host(verify, write_program(inputs, {node: records}, leaves(node.results)))
         _VERIFIED.add(tuple(use))
     return records
 
@@ -144,9 +173,11 @@ def _records(node: Node, known: Mapping[str, str]) -> dict[str, Record]:
 class _Segment:
     """The kernel of a run of ops."""
 
-    def __init__(self, inputs: list[Value], ops: dict[Node, dict[str, Record]], outputs: list[Value]) -> None:
+    def __init__(
+        self, inputs: list[Value], ops: dict[Node, dict[str, Record]], outputs: list[Value], host: Host
+    ) -> None:
         self.nodes, self._inputs, self._outputs = list(ops), inputs, outputs
-        self._document = write_program(inputs, ops, outputs)
+        self._run = partial(host, run_program, write_program(inputs, ops, outputs))
 
     def __call__(self, *arrays: Array) -> tuple[Array | None, ...]:
         is_empty = any(
@@ -154,7 +185,7 @@ class _Segment:
         )
         if is_empty and all(map(_own_kernel, self.nodes)):
             return self._run_own(arrays)
-        return run_program(self._document, arrays, self._outputs)
+        return tuple(self._run(arrays, [value.dtype for value in self._outputs]))
 
     @cached_property
     def _routine(self) -> Routine:
