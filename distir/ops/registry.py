@@ -27,8 +27,8 @@ _FAMILIES = {
 }
 """The modules of each folder under `ops`, whose import enters their ops."""
 _ATEN_FAMILIES = """
-    pointwise activations views slicing factories reductions linalg losses norms indexing convolution pooling
-    images random attention
+    pointwise activations views slicing factories reductions scans linalg losses norms indexing convolution
+    pooling images random attention
 """
 _ATEN_DIALECTS = ("aten.", "transformers.")
 

@@ -19,7 +19,7 @@ from distir.graph.nodes import Value, leaves
 from distir.layout import Tensor
 from distir.ops.aten.entries import define_op
 from distir.ops.aten.losses import safe_softmax
-from distir.ops.aten.random import draw
+from distir.ops.aten.random import SEEDS, draw
 from distir.ops.builder import NodeBuilder
 from distir.ops.kernel_helpers import working_dtype
 from distir.ops.paddle.attention import head_copies
@@ -32,8 +32,7 @@ from distir.planning.splice import Run
 _NAME = "scaled_dot_product_attention"
 _SCORES = ("batch", "head", "query", None)
 _SWAPPED = (0, 1, 3, 2)
-_SEEDS = ("salt", "run_seed", "call_index")
-_ATTRS = ("dropout_p", "is_causal", "scale", "enable_gqa", *_SEEDS)
+_ATTRS = ("dropout_p", "is_causal", "scale", "enable_gqa", *SEEDS)
 
 
 def _causal_mask(q: Term, k: Term) -> Term:
@@ -113,7 +112,7 @@ class _Fused:
         copies = head_copies(q.shape[1], self._shared, math.prod(b.cuts(q, 1)))
         self._runs = [Run(0, 0, at, self._shared, 1, copies) for at in range(copies)]
         self.k, self.v = (splice(b, [x], 1, self._shared * copies, self._runs) for x in (k, v))
-        self.mask, self.attrs = mask, {key: value for key, value in attrs.items() if key not in _SEEDS}
+        self.mask, self.attrs = mask, {key: value for key, value in attrs.items() if key not in SEEDS}
         if attrs.get("is_causal") and b.cuts(q, 2):
             self.mask, self.attrs["is_causal"] = _causal_mask(Traced(b, q), Traced(b, k)).value, False
 
@@ -161,11 +160,8 @@ def _rule(call: Call) -> Rule:
     if mask:
         broadcast(mask.shape, (batch, heads, queries, keys))
     q_dims, k_dims, v_dims = _sized(_SCORES, q), *(_sized(("batch", "head", None, None), x) for x in (k, v))
-    out, rows, mask_dims = (
-        (*q_dims[:3], v.shape[3]),
-        q_dims[:3],
-        mask and _sized(_SCORES[4 - mask.ndim :], mask),
-    )
+    out, rows = (*q_dims[:3], v.shape[3]), q_dims[:3]
+    mask_dims = mask and _sized(_SCORES[4 - mask.ndim :], mask)
     causal, seen = call.attrs.get("is_causal"), min(queries, keys)
     scores = batch * heads * (queries * keys - (seen * keys - seen * seen // 2 if causal else 0))
     ragged = {"head": shared} if 1 < shared < heads else {}

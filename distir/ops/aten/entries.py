@@ -160,11 +160,6 @@ def _dtypes(slot: Any) -> list[str]:
     return [tensor.dtype for tensor in leaves([slot])]
 
 
-def unexpanded(rule: Rule) -> Rule:
-    """A rule in which all that the kernel needs whole stays whole."""
-    return replace(rule, expanded=(), ragged={}, units={**rule.units, **dict.fromkeys(rule.expanded, 1)})
-
-
 def masked(rule: RuleOf) -> RuleOf:
     """The rule of a backward op that gives only the gradients in its `output_mask`."""
     return lambda call: replace(found := rule(call), results=kept(found.results, call.attrs["output_mask"]))
@@ -185,9 +180,10 @@ def define_op(
     kernel: Callable[..., Any],
     rule: RuleOf,
     formula: Callable[..., Any] | None = None,
+    dialect: str = "aten",
     **facts: Any,
 ) -> None:
-    """Enter ops, named without `aten.` unless they are of another dialect. `formula` is the expansion.
+    """Enter ops, named without their dialect. `formula` is the expansion.
 
     Results have the dtypes that they are declared with, since torch's differ by device and by its settings.
     """
@@ -198,10 +194,9 @@ def define_op(
             return found
         return replace(found, dtypes=[next(iter(_dtypes(slot)), None) for slot in call.results])
 
-    dialect = facts.pop("dialect", "aten")
-    for name in names.split():
-        expand = {"expand": expansion_of(f"{dialect}.{name}", formula, rule)} if formula else {}
-        define(f"{dialect}.{name}", kernel, typed, **expand, **facts)
+    for name in (f"{dialect}.{each}" for each in names.split()):
+        expand = {"expand": expansion_of(name, formula, rule)} if formula else {}
+        define(name, kernel, typed, **expand, **facts)
 
 
 def define_as(

@@ -60,6 +60,14 @@ _COMBINING = {"sum": "add", "prod": "mul", "multiply": "mul"}
 """torch's names for the reductions of `prim.put`, where they differ."""
 
 
+def _held_as(x: Term, updates: Any) -> Term:
+    """A number or a term, in the dtype of `x`."""
+    if not isinstance(x, Traced):
+        return np.asarray(updates).astype(x.dtype)
+    b, dtype = x.builder, dtype_of(x)
+    return Traced(b, updates.cast(dtype) if isinstance(updates, Traced) else b.full((), updates, dtype))
+
+
 def _define_write(names: str, mode: str, default: str = "assign") -> None:
     """Enter ops `(x, index, updates)`. In place of the updates, one may have a number `value`."""
 
@@ -67,17 +75,9 @@ def _define_write(names: str, mode: str, default: str = "assign") -> None:
         x: Term, index: Term, updates: Term = None,
         *, dim: int, value: Any = 0, alpha: Any = 1, reduce: str = default, include_self: bool = True,
     ) -> Term:  # fmt: skip
-        if updates is None:
-            is_traced = isinstance(x, Traced)
-            updates = (
-                Traced(x.builder, x.builder.full((), value, dtype_of(x))) if is_traced else np.array(value)
-            )
-        scaled = updates if alpha == 1 else (updates * alpha).astype(x.dtype)
-        if isinstance(x, Traced):
-            scaled = Traced(x.builder, scaled.cast(dtype_of(x)))
-        return put(
-            x, index, scaled, mode, dim, reduce=_COMBINING.get(reduce, reduce), include_self=include_self
-        )
+        scaled = _held_as(x, value if updates is None else updates if alpha == 1 else updates * alpha)
+        combine = _COMBINING.get(reduce, reduce)
+        return put(x, index, scaled, mode, dim, reduce=combine, include_self=include_self)
 
     def rule(call: Call) -> Rule:
         _with_dimensions(call.tensor(0), call.tensor(1))

@@ -22,8 +22,8 @@ from distir.ops.rule_helpers import HUGE, broadcast, summing
 Function = Callable[..., Any]
 _PROMOTING = ("self", "other", "exponent", "min", "max")
 """The arguments that bear on the result's dtype even as numbers."""
-BINARY = {"Tensor": "self other", "Scalar": "self"}
-_REVERSIBLE = BINARY | {"Scalar_Tensor": "other"}
+_BINARY = {"Tensor": "self other", "Scalar": "self"}
+_REVERSIBLE = _BINARY | {"Scalar_Tensor": "other"}
 
 
 def kernel_of(name: str) -> Function:
@@ -179,28 +179,28 @@ def _clamp(self: Any, min: Any = None, max: Any = None) -> Any:
 
 _DIVISOR = Domain({1: SCALE})
 define_pointwise(
-    "add", lambda self, other, alpha=1: self + _scaled(other, alpha), BINARY, linear="self other"
+    "add", lambda self, other, alpha=1: self + _scaled(other, alpha), _BINARY, linear="self other"
 )
 define_pointwise(
-    "sub", lambda self, other, alpha=1: self - _scaled(other, alpha), BINARY, linear="self other"
+    "sub", lambda self, other, alpha=1: self - _scaled(other, alpha), _BINARY, linear="self other"
 )
 define_pointwise(
-    "rsub", lambda self, other, alpha=1: other - _scaled(self, alpha), BINARY, linear="self other"
+    "rsub", lambda self, other, alpha=1: other - _scaled(self, alpha), _BINARY, linear="self other"
 )
 define_pointwise(
-    "mul", lambda self, other: self * other, BINARY, linear="self|other", multipliers="self other"
+    "mul", lambda self, other: self * other, _BINARY, linear="self|other", multipliers="self other"
 )
-define_pointwise("div", _divide, BINARY, _fractional, linear=_by_number, domain=_DIVISOR)
+define_pointwise("div", _divide, _BINARY, _fractional, linear=_by_number, domain=_DIVISOR)
 define_pointwise(
     "div",
     _divide,
-    {f"{overload}_mode": tensors for overload, tensors in BINARY.items()},
+    {f"{overload}_mode": tensors for overload, tensors in _BINARY.items()},
     lambda call: (promoted if "rounding_mode" in call.attrs else _fractional)(call),
     domain=_DIVISOR,
 )
 define_pointwise("floor_divide", _binary(kernel_of("floor_divide")), {"": "self other", "Scalar": "self"})
 define_pointwise("remainder", _binary(kernel_of("remainder")), _REVERSIBLE)
-define_pointwise("fmod", _binary(np.fmod), BINARY)
+define_pointwise("fmod", _binary(np.fmod), _BINARY)
 define_pointwise(
     "pow",
     _power,
@@ -217,7 +217,7 @@ for _name in ("maximum", "minimum", "fmax", "fmin"):
     define_pointwise(_name, _binary(kernel_of(_name)), "self other", bounded={0, 1})
 for _name, _ufunc in (("atan2", np.arctan2), ("logaddexp", np.logaddexp), ("hypot", np.hypot)):
     define_pointwise(_name, _binary(_ufunc), "self other", _fractional)
-define_pointwise("copysign", _binary(np.copysign), BINARY, _fractional)
+define_pointwise("copysign", _binary(np.copysign), _BINARY, _fractional)
 for _name in ("left_shift", "right_shift"):
     define_pointwise(
         f"bitwise_{_name}", _binary(getattr(np, _name)), {"Tensor": "self other", "Tensor_Scalar": "self"}
@@ -233,7 +233,7 @@ for _name, _function in {
     "gt": lambda self, other: self > other,
     "ge": lambda self, other: self >= other,
 }.items():
-    define_pointwise(_name, _function, BINARY, _bool)
+    define_pointwise(_name, _function, _BINARY, _bool)
 
 define_pointwise("clamp", _clamp, {"": "self", "Tensor": "self min max"})
 define_pointwise("clamp_min", _clamp, {"": "self", "Tensor": "self min"})

@@ -16,12 +16,13 @@ from distir.ops.rule import Call, Rule
 from distir.ops.rule_helpers import broadcast, dims_of, factors_in
 from distir.ops.tracing import Term, Traced, apply, positions
 
-_SEEDS = ("salt", "run_seed", "call_index")
+SEEDS = ("salt", "run_seed", "call_index")
+"""The attributes from which an op's key is made."""
 
 
 def draw(like: Term, attrs: Mapping[str, Any], distribution: str = "uniform", dtype: Any = "float32") -> Term:
     """A random number for each element of `like`, of which only the shape is read."""
-    key = key_for(like, None, 0, *(attrs.get(name, 0) for name in _SEEDS))
+    key = key_for(like, None, 0, *(attrs.get(name, 0) for name in SEEDS))
     places = [positions(like, dim) for dim in range(like.ndim)]
     return apply("prim.random", key, places or None, None, distribution=distribution, dtype=str(dtype))
 
@@ -36,7 +37,7 @@ def _define(
 ) -> None:
     """Enter ops that draw for each element of their first operand."""
     define_op(
-        names, formula, rule, formula, extra_attrs=(*attrs.split(), *_SEEDS), always_expanded=True, **facts
+        names, formula, rule, formula, extra_attrs=(*attrs.split(), *SEEDS), always_expanded=True, **facts
     )
 
 
@@ -55,7 +56,7 @@ def _define_sized(
         dims = dims_of(call.attrs["size"])
         return Rule([], [dims], expanded=factors_in(dims), dtypes=[call.attrs.get("dtype", dtype)])
 
-    define_op(names, kernel, rule, expand=expand, extra_attrs=(*attrs.split(), *_SEEDS), always_expanded=True)
+    define_op(names, kernel, rule, expand=expand, extra_attrs=(*attrs.split(), *SEEDS), always_expanded=True)
 
 
 def _real(x: Term, attrs: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Reductions, scans and sorts."""
+"""Reductions."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distir.layout import Shape
-from distir.ops.aten.entries import Cast, Like, borrowed, define_as, define_op, dtype_of, unexpanded
+from distir.ops.aten.entries import Cast, Like, borrowed, define_as, define_op, dtype_of
 from distir.ops.aten.promotion import accumulated, fractional
 from distir.ops.rule import Call, NoRule, Rule
 from distir.ops.rule_helpers import axes_of, dims_of
@@ -22,13 +22,14 @@ def _axes(dim: Over) -> Shape:
     return (dim,) if isinstance(dim, int) else dim
 
 
-def _accumulating(x: Term, dtype: str | None) -> Cast:
+def accumulating(x: Term, dtype: str | None) -> Cast:
+    """The operand of a sum or a product, in the dtype of the result."""
     return Cast(x, dtype or accumulated(dtype_of(x)))
 
 
 def _totalling(name: str) -> Callable[..., Like]:
     def bind(x: Term, *, dim: Over = (), keepdim: bool = False, dtype: str | None = None) -> Like:
-        terms = _accumulating(x, dtype)
+        terms = accumulating(x, dtype)
         return Like(name, terms, _axes(dim), keepdim=keepdim, dtype=terms.dtype)
 
     return bind
@@ -146,22 +147,3 @@ def _histc_rule(call: Call) -> Rule:
 
 
 define_op("histc", _histc, _histc_rule, bounded=True)
-
-_FORWARDS = {"flatten": False, "exclusive": False, "reverse": False}
-# The expansions of scans run Paddle's op on each shard, so these keep their dimension whole.
-define_as(
-    "cumsum",
-    lambda x, *, dim, dtype=None: Like("cumsum", _accumulating(x, dtype), dim, **_FORWARDS),
-    unexpanded,
-)
-define_as(
-    "cumprod", lambda x, *, dim, dtype=None: Like("cumprod", _accumulating(x, dtype), dim=dim), unexpanded
-)
-define_as("logcumsumexp", lambda x, *, dim: Like("logcumsumexp", x, axis=dim, **_FORWARDS), unexpanded)
-define_as(
-    "sort sort.stable",
-    lambda x, *, dim=-1, descending=False: Like("argsort", x, axis=dim, descending=descending),
-)
-define_as("cummax", lambda x, *, dim: Like("cummax", x, axis=dim, dtype="int64"))
-define_as("cummin", lambda x, *, dim: Like("cummin", x, axis=dim, dtype="int64"))
-define_as("topk", lambda x, *, k, dim=-1, largest=True: Like("topk", x, k, axis=dim, largest=largest))

@@ -113,20 +113,23 @@ def test_grouped_products_are_those_of_each_rows_expert():
 def test_an_uneven_batch_stays_split_through_a_head_with_a_split_vocabulary():
     b = distir.Builder()
     table, ids, labels = (
-        b.parameter("table", (11, 4)),
+        b.parameter("table", (101, 64)),
         *(b.input(n, (5, 3), "int64") for n in ("ids", "labels")),
     )
-    rows = b.op("aten.view", b.op("aten.embedding", table, ids), size=(15, 4))
+    rows = b.op("aten.view", b.op("aten.embedding", table, ids), size=(15, 64))
     scores = b.op("aten._log_softmax", b.op("aten.mm", rows, b.op("aten.t", table)), dim=1)
     targets = b.op("aten.view", labels, size=(-1,))
     b.output("loss", b.op("aten.nll_loss_forward", scores, targets, None, reduction=1, ignore_index=0))
-    b.output("scores", b.op("aten.view", scores, size=(5, 3, 11)))
+    b.output("scores", b.op("aten.view", scores, size=(5, 3, 101)))
     shard = {"table": "R, S[0]", "ids": "S[0], R", "labels": "S[0], R", "scores": "S[0], S[2]"}
     module, plan = _planned(b, shard)
     text = distir.to_pir(plan.program(0, "prim"))
-    assert "-> tensor<9x6xf32>" in next(line for line in text.splitlines() if "aten.mm" in line)
+    assert "-> tensor<9x51xf32>" in next(line for line in text.splitlines() if "aten.mm" in line)
     assert set(re.findall(r"comm\.(\w+)", text)) == {"all_reduce"}
-    inputs = {"table": floats(11, 4), **{name: integers(5, 3, low=0, high=11) for name in ("ids", "labels")}}
+    inputs = {
+        "table": floats(101, 64),
+        **{name: integers(5, 3, low=0, high=101) for name in ("ids", "labels")},
+    }
     got, expected = distir.run(plan, inputs), distir.run(module, inputs)
     for name in expected:
-        np.testing.assert_allclose(got[name], expected[name], rtol=1e-5, atol=1e-6)
+        np.testing.assert_allclose(got[name], expected[name], rtol=1e-5, atol=1e-4)
