@@ -42,7 +42,7 @@ def _define_fills(name: str, default: int) -> None:
         return np.full(attrs.get("size", ()), _value(attrs, default))
 
     facts: dict[str, Any] = {"bounded": _is_finite, "extra_attrs": ("size", "fill_value")}
-    sized = facts | {"localize": local_size("size")}
+    sized: dict[str, Any] = facts | {"localize": local_size("size")}
     plain = "empty.memory_format" if name == "empty" else name
     define_op(plain, kernel, _sized_rule, operand_count=0, rematerialized=True, **sized)
     define_op(f"new_{name}", kernel, _sized_rule, operand_count=1, shape_only=(0,), **sized)
