@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from distir.ops.registry import register_op as register_op
     from distir.ops.rule import Call as Call
     from distir.ops.rule import Rule as Rule
+    from distir.paddle.export import to_paddle as to_paddle
     from distir.passes import Plan as Plan
     from distir.passes import annotate as annotate
     from distir.passes import partition as partition
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from distir.planning.cost import CostModel as CostModel
     from distir.planning.reshard import plan_reshard as plan_reshard
     from distir.runtime.local import load_cluster as load_cluster
+    from distir.runtime.checkpoint import read_checkpoint as read_checkpoint
     from distir.runtime.session import Session as Session
     from distir.runtime.session import run as run
 
@@ -44,6 +46,7 @@ _HOMES = {
     "register_op": "ops.registry",
     "check_op": "passes.driver.check_op",
     "from_paddle": "formats.paddle.live",
+    "to_paddle": "paddle.export",
     "load_cluster": "runtime.local",
     "load": "formats.loading",
     "parse": "formats.pir",
@@ -66,6 +69,7 @@ _HOMES = {
     "parse_mesh": "layout.spelling",
     "CostModel": "planning.cost",
     "plan_reshard": "planning.reshard",
+    "read_checkpoint": "runtime.checkpoint",
     "Session": "runtime.session",
     "run": "runtime.session",
     "explain": "passes.explain",

@@ -16,9 +16,9 @@ from . import arrays, costs, model
 from .exits import unwinding
 
 if TYPE_CHECKING:
+    from distir.runtime.backend import Backend
     from distir.runtime.manifest import Manifest
     from distir.runtime.program import Program
-    from distir.runtime.session import Backend
 
 _SHARD_NOTE = "one rank's shards, from distir run --shards"
 """Tells the files that a later run may remove from the user's own."""

@@ -39,7 +39,9 @@ _SAFETENSORS_DTYPES = {
 }  # fmt: skip
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
+    """What is known of a stored array before it is read, and the function that reads it."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     load: Callable[[], NDArray[Any]]
@@ -51,11 +53,11 @@ class Stored:
     Indexing reads only what is asked for, unless the file is compressed.
     """
 
-    def __init__(self, read_header: Callable[[], _Header]) -> None:
+    def __init__(self, read_header: Callable[[], Header]) -> None:
         self._read_header = read_header
 
     @cached_property
-    def header(self) -> _Header:
+    def header(self) -> Header:
         return self._read_header()
 
     @property
@@ -141,19 +143,19 @@ def _npy_header(stream: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype
 
 
 def _npy(path: Path) -> dict[str, Stored]:
-    def header() -> _Header:
+    def header() -> Header:
         with _reading(path, ".npy"), path.open("rb") as stream:
             shape, dtype, order = _npy_header(stream, path.stat().st_size)
-            return _Header(shape, dtype, partial(_mapped, path, stream.tell(), shape, dtype, order))
+            return Header(shape, dtype, partial(_mapped, path, stream.tell(), shape, dtype, order))
 
     return {unquote(path.stem): Stored(header)}
 
 
 def _npz(path: Path) -> dict[str, Stored]:
-    def header(name: str, member: zipfile.ZipInfo) -> _Header:
+    def header(name: str, member: zipfile.ZipInfo) -> Header:
         with _reading(path, ".npz", name), archive.open(member) as stream:
             shape, dtype, _ = _npy_header(stream, member.file_size)
-        return _Header(shape, dtype, partial(_member, path, archive, name, member))
+        return Header(shape, dtype, partial(_member, path, archive, name, member))
 
     with _reading(path, ".npz"):
         archive = zipfile.ZipFile(path)  # stays open for as long as one of its arrays may be read
@@ -180,7 +182,7 @@ def _member(path: Path, archive: zipfile.ZipFile, name: str, member: zipfile.Zip
 def _safetensors(path: Path) -> dict[str, Stored]:
     """The library would copy what it reads, and refuse a whole file for one element type that it lacks."""
 
-    def header(name: str, entry: Any) -> _Header:
+    def header(name: str, entry: Any) -> Header:
         import_module("ml_dtypes")  # teaches NumPy the names of the narrow floats
         with _reading(path, ".safetensors", name):
             if (code := entry["dtype"]) not in _SAFETENSORS_DTYPES:
@@ -189,7 +191,7 @@ def _safetensors(path: Path) -> dict[str, Stored]:
             begin, end = map(operator.index, entry["data_offsets"])
             if min((begin, *shape)) < 0 or end - begin != math.prod(shape) * dtype.itemsize:
                 raise ValueError(f"its offsets do not fit an array of shape {list(shape)}")
-        return _Header(shape, dtype, partial(_mapped, path, start + begin, shape, dtype))
+        return Header(shape, dtype, partial(_mapped, path, start + begin, shape, dtype))
 
     with _reading(path, ".safetensors"), path.open("rb") as file:
         size, (length,) = path.stat().st_size, _LENGTH.unpack(file.read(_LENGTH.size))

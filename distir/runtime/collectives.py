@@ -14,7 +14,7 @@ from distir.graph.nodes import Node, Value, leaves
 from distir.layout import DYNAMIC, Box, Layout, Mesh, Shape
 from distir.planning.exchange import Exchange
 from distir.runtime.packing import Packing, Spans, bytes_of, joined, parted
-from distir.runtime.shards import extents, index_of, whole_shape
+from distir.runtime.shards import extents, index_of, whole_shape, within
 from distir.runtime.splicing import Splicing
 
 NOTHING = np.empty(0, np.uint8)
@@ -184,14 +184,6 @@ def _all_gather(node: Node, group: tuple[int, ...], rank: int) -> Communication:
     return communicate
 
 
-def _within(box: Box | None, frame: Box) -> Box | None:
-    """The part of a box that lies in `frame`, in the frame's coordinates."""
-    if box is None:
-        return None
-    spans = tuple((max(a, c) - c, min(b, d) - c) for (a, b), (c, d) in zip(box, frame))
-    return spans if all(start < stop for start, stop in spans) else None
-
-
 class _Swap:
     """Boxes go from the frames that a rank holds to the frames that it will hold.
 
@@ -207,8 +199,8 @@ class _Swap:
         wanted: Sequence[Box],
         receives: Sequence[Sequence[Box | None]],
     ) -> None:
-        leaving = [list(map(_within, row, held)) for row in sends]
-        arriving = [list(map(_within, row, wanted)) for row in receives]
+        leaving = [list(map(within, row, held)) for row in sends]
+        arriving = [list(map(within, row, wanted)) for row in receives]
         # What stays on this rank is copied once, not through the buffers.
         self._staying = [
             (which, index_of(old), index_of(new))

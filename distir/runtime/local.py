@@ -22,10 +22,11 @@ from distir.graph.nodes import DATA, FETCH, Block, Node, Value
 from distir.layout import Tensor
 from distir.planning.cluster import Cluster
 from distir.planning.machines import Machines
+from distir.runtime.backend import Backend
 from distir.runtime.interpreter import Routine
 from distir.runtime.measuring import Trial, measure
 from distir.runtime.memory import machine_memory
-from distir.runtime.session import Backend, open_backend
+from distir.runtime.session import open_backend
 
 _JOB_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 """Where MPICH's and Open MPI's launchers say how many processes they started."""

@@ -2,11 +2,11 @@
 
 import hashlib
 import math
-from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+import os
+from collections.abc import Collection, Generator, Iterable, Mapping
 from difflib import get_close_matches
 from numbers import Integral
-from typing import Any, Protocol, Self, TypeVar, runtime_checkable
+from typing import Any, Self
 from weakref import finalize
 
 import numpy as np
@@ -15,53 +15,22 @@ from distir.arguments import as_flag
 from distir.dtypes import Array, dtype_named
 from distir.errors import RunError
 from distir.graph.nodes import Block
+from distir.runtime.backend import Backend
 from distir.runtime.comm_ops import Asked
 from distir.runtime.feeding import Source, checked, cut, dynamic_extent, listed
 from distir.runtime.interpreter import Results, Routine, Watch, quietly
 from distir.runtime.manifest import Port
-from distir.runtime.memory import Need, need_of, size_of
+from distir.runtime.memory import need_of, size_of
 from distir.runtime.program import Program, Runnable, program_of
 from distir.runtime.simulator import Simulator
-from distir.runtime.verify import CommSite, comm_sites
+from distir.runtime.verify import comm_sites
 from distir.support import paused_gc
 
-R = TypeVar("R")
 Shards = dict[int, dict[str, Array]]
 """For each rank that this process hosts, its shards by name."""
 
 BACKENDS = ("sim", "mpi")
 KERNELS = ("numpy", "paddle")
-
-
-@runtime_checkable
-class Backend(Protocol):
-    """Hosts ranks, and answers their requests."""
-
-    leads: bool
-    """Whether this is the process that gets the outputs and reports errors."""
-
-    def together(self) -> AbstractContextManager[None]:
-        """Round work that does not communicate: if it fails in any process, all raise the same error."""
-
-    def host(self, ranks: Sequence[int]) -> Sequence[int]:
-        """Which of the program's ranks run in this process."""
-
-    def connect(self, comm_sites: Mapping[int, Sequence[CommSite]]) -> None:
-        """Verify the ranks' collectives against each other, and make their groups."""
-
-    def reserve(self, needs: Iterable[Need], shared: int) -> None:
-        """Refuse a run that cannot fit. `shared` is the size of the global inputs."""
-
-    def run(self, ranks: Mapping[int, Generator[Asked, Any, R]]) -> dict[int, R]: ...
-
-    def gather(
-        self, name: str, port: Port, pieces: Mapping[int, Array], everywhere: bool
-    ) -> Array | None: ...
-
-    def abandon(self, error: BaseException) -> None:
-        """End the whole job, unless every process has this error: the others would wait for ever."""
-
-    def close(self) -> None: ...
 
 
 def open_backend(name: str) -> Backend:
@@ -167,7 +136,7 @@ class Session:
         starts = {routine.rank: self._start(routine, shards, seed) for routine in self._routines}
         with quietly():
             results = self._backend.run(starts)
-        self._seed = _next_seed(seed)
+        self._seed = next_seed(seed)
         for name in self.manifest.state:
             self._bound.setdefault(name, {})  # also where another process holds all of it
         for rank, own in results.items():
@@ -178,11 +147,17 @@ class Session:
         self, shards: Mapping[int, Mapping[str, Array]], *, state: bool = False, everywhere: bool = False
     ) -> dict[str, Array]:
         """Global arrays from the shards that `run_shards` gave, with the same `state`."""
-        outputs, state, everywhere = {}, as_flag(state, "state"), as_flag(everywhere, "everywhere")
+        ports = (
+            self.manifest.outputs | self.manifest.state if as_flag(state, "state") else self.manifest.outputs
+        )
+        return self._gather(shards, ports, everywhere)
+
+    def _gather(
+        self, shards: Mapping[int, Mapping[str, Array]], ports: Mapping[str, Port], everywhere: bool
+    ) -> dict[str, Array]:
+        outputs, everywhere = {}, as_flag(everywhere, "everywhere")
         with quietly():
-            for name, port in (
-                self.manifest.outputs | self.manifest.state if state else self.manifest.outputs
-            ).items():
+            for name, port in ports.items():
                 try:
                     pieces = {rank: shards[rank][name] for rank in self.ranks if rank in port.layout.mesh}
                 except (LookupError, TypeError):
@@ -192,6 +167,46 @@ class Session:
                     # What is read-only is shared with an input, a constant or another rank.
                     outputs[name] = whole if whole.flags.carray else np.array(whole, order="C")
         return outputs
+
+    @property
+    def held(self) -> Shards:
+        """The hosted ranks' shards of the weights and the state, as the next call would find them."""
+        return {
+            rank: {name: each[rank] for name, each in self._bound.items() if rank in each}
+            for rank in self.ranks
+        }
+
+    def hold(self, shards: Mapping[int, Mapping[str, Array]], names: Iterable[str]) -> None:
+        """Make weights of some inputs, from shards that lie as the program takes them. None is copied."""
+        self._require_known(names := list(names))
+        for name in names:
+            self._bound[name] = {rank: _read_only(shards[rank][name].view()) for rank in self._holders[name]}
+
+    def weights(self, names: Iterable[str] | None = None, *, everywhere: bool = False) -> dict[str, Array]:
+        """The weights and the state, or those named, as global arrays. They are gathered as outputs are."""
+        ports = self._held_ports()
+        names = list(ports if names is None else names)
+        if missing := [name for name in names if name not in ports]:
+            raise RunError(f"the session holds no {listed(missing)}")
+        return self._gather(self.held, {name: ports[name] for name in names}, everywhere)
+
+    def save(self, path: str | os.PathLike[str], notes: Any = None) -> None:
+        """Write the weights, the state and the seed to a folder, each rank its own shards, with any JSON."""
+        from distir.runtime.checkpoint import write_checkpoint
+
+        write_checkpoint(path, self._held_ports(), self.held, self._backend, self._seed, notes)
+
+    def load(self, path: str | os.PathLike[str]) -> Any:
+        """Go on from a checkpoint, whatever mesh wrote it, and return its notes."""
+        from distir.runtime.checkpoint import read_checkpoint
+
+        with self._backend.together():
+            arrays, seed, notes = read_checkpoint(path)
+            if missing := [name for name in {**self._bound, **self.manifest.state} if name not in arrays]:
+                raise RunError(f"the checkpoint {path} lacks {listed(missing)}")
+            loaded = self._cut(self._check(self._known(arrays)))
+        self._bound, self._seed = loaded, seed
+        return notes
 
     def close(self) -> None:
         self._close()
@@ -234,6 +249,9 @@ class Session:
             self._bound[name][rank] = results.state[name]
         if results.state:  # an output may share its memory with the state
             results.outputs.update({name: piece.copy() for name, piece in results.outputs.items()})
+
+    def _held_ports(self) -> dict[str, Port]:
+        return {name: port for name, port in self.manifest.inputs.items() if name in self._bound}
 
     def _find_holders(self) -> dict[str, list[int]]:
         """The hosted ranks that read each input. The programs must be those of the manifest."""
@@ -312,7 +330,7 @@ def _read_only(array: Array) -> Array:
     return array
 
 
-def _next_seed(seed: int) -> int:
+def next_seed(seed: int) -> int:
     """The seed of the call after one with this seed. Not `seed + 1`, which another run may start from."""
     return int.from_bytes(hashlib.blake2b(str(seed).encode(), digest_size=8).digest())
 

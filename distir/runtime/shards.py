@@ -24,6 +24,14 @@ def extents(box: Box) -> Shape:
     return tuple([stop - start for start, stop in box])
 
 
+def within(box: Box | None, frame: Box) -> Box | None:
+    """The part of a box that lies in `frame`, in the frame's coordinates."""
+    if box is None:
+        return None
+    spans = tuple((max(a, c) - c, min(b, d) - c) for (a, b), (c, d) in zip(box, frame))
+    return spans if all(start < stop for start, stop in spans) else None
+
+
 def fits(shape: Shape, declared: Shape) -> bool:
     """Whether an array's shape is one that a declared shape allows."""
     return len(shape) == len(declared) and all(m in (n, DYNAMIC) for n, m in zip(shape, declared))

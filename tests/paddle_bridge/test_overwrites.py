@@ -39,7 +39,7 @@ def bare_ops():
     for name in sorted(names):
         if info := paddle_executor.op_info(name):
             writer.add(name, [], [Value(Tensor((), "float32"))] * info.results)
-    program = paddle_executor._load(paddle_executor._document(writer.ops))
+    program = paddle_executor.load_program(paddle_executor._document(writer.ops))
     yield names, {op.name(): op for op in program.global_block().ops}
 
 

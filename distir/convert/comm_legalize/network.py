@@ -12,8 +12,6 @@ from distir.graph.nodes import Node, Value
 from distir.layout import DYNAMIC, Tensor
 from distir.planning.splice import Run
 
-CARRIERS = {"int16": "int32", "float8_e4m3fn": "float16", "float8_e5m2": "float16"}
-"""For each dtype that NCCL or gloo lacks, one that holds all its values."""
 FEW_BYTES = 1 << 16
 """Terms of up to so many bytes in all are gathered whole, since a second collective would take longer."""
 
@@ -30,7 +28,7 @@ class Network(Local):
         self._order = tuple(sorted(group)) if target.sorts_groups else self.group
 
     def _call(self, name: str, x: Value | None, result: Tensor, /, **attrs: Any) -> Value:
-        carrier = CARRIERS.get(result.dtype, result.dtype)
+        carrier = self.target.carrier(result.dtype)
         operands = [] if x is None else [self.cast(x, carrier)]
         return self.cast(
             self.emit(f"comm.{name}", operands, Tensor(result.shape, carrier), **attrs), result.dtype
@@ -49,7 +47,7 @@ class Network(Local):
 
         Its max and min lose NaN, its mean may overflow, and it rounds narrow floats after each term.
         """
-        if tensor.dtype == "bool" or tensor.dtype in CARRIERS:
+        if tensor.dtype == "bool" or tensor.dtype in self.target.lacks:
             return False
         if tensor.dtype in NARROW and self.size > 2:
             return False
@@ -105,7 +103,7 @@ class Network(Local):
         return self._call("broadcast", x, tensor, group=self._order, root=root)
 
     def send(self, x: Value, peer: int) -> None:
-        x = self.cast(x, CARRIERS.get(x.dtype, x.dtype))
+        x = self.cast(x, self.target.carrier(x.dtype))
         if self.target.send:
             self.nodes.append(Node("comm.send", [x], [], {"peer": peer}, location=self.location))
         else:

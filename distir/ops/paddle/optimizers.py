@@ -256,8 +256,8 @@ def _lamb(
     """Lamb is SGD along Adam's step, at a rate that is scaled by the ratio of two norms."""
     weight = master if multi_precision and master is not None else param
     direction, first, second, _, power1, power2, _ = apply(
-        "pd_op.adam_", np.zeros_like(weight), grad, -1.0, first, second, None, power1, power2, None, skip,
-        float(beta1), float(beta2), float(epsilon),
+        "pd_op.adam_", np.zeros_like(weight), grad, np.zeros_like(rate) - 1, first, second, None, power1,
+        power2, None, skip, float(beta1), float(beta2), float(epsilon),
         multi_precision=False, use_global_beta_pow=False, amsgrad=False, **ADAM_ATTRS,
     )  # fmt: skip
     if weight_decay:

@@ -18,6 +18,8 @@ from distir.ops.rule import Call, Rule
 from distir.ops.rule_helpers import dims_of
 from distir.ops.tracing import Term, Traced
 
+MIXING, LAST_SHIFT = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)), 31
+"""The shifts and factors of the hash."""
 _BLOCK = 1 << 14
 """About this many elements are hashed at a time, so that the passes over them stay in the cache."""
 
@@ -34,10 +36,10 @@ def random_key(
 
 def _mixed(bits: Array) -> Array:
     """SplitMix64's finaliser, in place."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+    for shift, factor in MIXING:
         bits ^= bits >> np.uint64(shift)
         bits *= np.uint64(factor)
-    bits ^= bits >> np.uint64(31)
+    bits ^= bits >> np.uint64(LAST_SHIFT)
     return bits
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from distir.errors import CompileError, DistirError, FormatError
+from distir.formats.paddle.rank_programs import GROUPS, read_back, read_groups
 from distir.graph.nodes import Block
 from distir.runtime.folder.manifest_json import Contents, format_manifest, read_manifest
 from distir.runtime.folder.transaction import committed, transaction
@@ -53,7 +54,7 @@ def write_folder(
     chosen = manifest.ranks if ranks is None else tuple(ranks)
     if absent := set(chosen).difference(manifest.ranks):
         raise CompileError(f"the program has no rank {min(absent)}")
-    if kinds := learn_kinds(plan.source):
+    if GROUPS not in extra and (kinds := learn_kinds(plan.source)):  # Paddle's JSON has its own
         extra = {**extra, KINDS: dump_kinds(kinds)}
     parameters = parameter_names(plan.source) if weights else []
     if weights:
@@ -126,25 +127,37 @@ def files_of(folder: Path) -> list[Path]:
     return [committed(folder, name) for name in (MANIFEST, WEIGHTS, *_contents(folder).files)]
 
 
+def rank_text(folder: Path, rank: int, files: Mapping[str, str | None] | None = None) -> str:
+    """A rank's file, once it is known to have its digest among `files`, which are the manifest's."""
+    files = _contents(folder).files if files is None else files
+    file = committed(folder, _rank_file(rank, _syntax(files)))
+    if not file.is_file():
+        raise FormatError(f"{file} is missing: write it with `distir partition --rank {rank}`")
+    data = read_bytes(file)
+    if _digest(data) != files.get(file.name):
+        raise FormatError(
+            f"{file} does not match {MANIFEST}: it is from a different compilation, "
+            "or was changed since; partition the model again"
+        )
+    return data.decode()
+
+
+def _syntax(files: Collection[str]) -> str:
+    return "json" if GROUPS in files else "mlir" if any(name.endswith(".mlir") for name in files) else "pir"
+
+
 def read_folder(folder: Path) -> Program:
     """The program in a partitioned folder. A rank's file is read only when its graph is asked for."""
     manifest, files, parameters = _contents(folder)
-    syntax = "mlir" if any(name.endswith(".mlir") for name in files) else "pir"
+    syntax = _syntax(files)
 
     def graph(rank: int) -> Block:
         from distir.convert.from_xdsl import read
         from distir.formats.loading import parser_for
 
         file = committed(folder, _rank_file(rank, syntax))
-        if not file.is_file():
-            raise FormatError(f"{file} is missing: write it with `distir partition --rank {rank}`")
-        data = read_bytes(file)
-        if _digest(data) != files.get(file.name):
-            raise FormatError(
-                f"{file} does not match {MANIFEST}: it is from a different compilation, "
-                "or was changed since; partition the model again"
-            )
-        return read(parser_for(syntax)(data.decode(), str(file)))
+        block = read(parser_for(syntax)(rank_text(folder, rank, files), str(file)))
+        return read_back(block, read_groups(committed(folder, GROUPS))[0]) if GROUPS in files else block
 
     return Program(
         manifest,

@@ -1,0 +1,313 @@
+"""`distir.paddle.parallelize`: a training step whose state stays on the ranks."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any, Self
+
+import numpy as np
+
+from distir.arguments import as_integer, unexpected
+from distir.convert.to_xdsl import write
+from distir.dtypes import Array, dtype_named
+from distir.errors import CompileError, RunError
+from distir.formats.arrays import Header, Stored
+from distir.formats.paddle.library import import_paddle
+from distir.graph.nodes import SHADOW_OUTPUT, Block, Node, port
+from distir.layout import DYNAMIC, Layout, Mesh, Tensor
+from distir.layout.mesh import MeshLike, as_mesh
+from distir.layout.spelling import LayoutLike
+from distir.layout.tensor import as_dtype, as_shape
+from distir.ops.builder import NodeBuilder
+from distir.paddle.tracing import (
+    FINITE,
+    GRADIENT,
+    LEARNING_RATE,
+    LOSS,
+    LOSS_SCALE,
+    Traced,
+    Training,
+    tensors_of,
+)
+from distir.passes import Plan, partition
+from distir.passes.annotate import annotate_graph
+from distir.runtime.feeding import checked
+from distir.runtime.local import is_in_job, this_machine
+from distir.runtime.session import Session, Shards, next_seed
+
+_AMP = (None, "bfloat16", "float16")
+_FIRST_SCALE, _SCALE_PATIENCE = 2.0**16, 2000
+"""float16's loss scale starts as `paddle.amp.GradScaler`'s does, and doubles after so many good updates."""
+
+
+def parallelize(
+    layer: Any,
+    loss: Callable[..., Any] | None,
+    optimizer: Any,
+    mesh: MeshLike | None,
+    *,
+    batch: Mapping[str, Any],
+    shard: Mapping[str, LayoutLike] | None = None,
+    accumulate: int = 1,
+    amp: str | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> "Step":
+    """The training step of a layer on a mesh: a rank in each process of `mpiexec`, or all in this one.
+
+    `batch` has an example or an `InputSpec` of each input. Those that `layer.forward` names go to it, and the
+    others follow its output as arguments of `loss`. With no `loss`, the layer gives that itself. `shard` has
+    layouts by name, as for `annotate`. Each update takes the mean gradient of `accumulate` calls. `amp` is
+    the dtype of mixed precision. `options` are those of `partition`.
+    """
+    paddle = import_paddle()
+    for given, kind in (layer, paddle.nn.Layer), (optimizer, paddle.optimizer.Optimizer):
+        if not isinstance(given, kind):
+            raise CompileError(f"expected a Paddle {kind.__name__}, not a {type(given).__name__}")
+    if not isinstance(batch, Mapping) or not batch:
+        raise unexpected("an example of each input by name for the batch", batch, CompileError)
+    if shard is not None and not isinstance(shard, Mapping):
+        raise unexpected("layouts by name, such as {'x': 'S[0], R'}", shard, CompileError)
+    if amp not in _AMP:
+        raise unexpected('"bfloat16" or "float16" for amp', amp, CompileError)
+    if (accumulate := as_integer(accumulate, "a number of calls", CompileError)) < 1:
+        raise unexpected("at least one call for each update", accumulate, CompileError)
+    if is_in_job() and options.get("cost") is None and options.get("cluster") is None:
+        options["cost"] = this_machine().flat()
+    training = Training(layer, loss, optimizer, {name: _type_of(each) for name, each in batch.items()}, amp)
+    mesh, seed = None if mesh is None else as_mesh(mesh), as_integer(seed, "a seed", CompileError)
+    return Step(training, mesh, shard or {}, accumulate, seed, options)
+
+
+def _type_of(example: Any) -> Tensor:
+    example = example if hasattr(example, "dtype") else np.asarray(example)
+    dtype = getattr(example.dtype, "name", example.dtype)
+    return Tensor(as_shape(tuple(example.shape), CompileError), as_dtype(str(dtype).lower(), CompileError))
+
+
+@dataclass
+class _Progress:
+    """What a checkpoint keeps besides tensors."""
+
+    calls: int
+    seed: int
+    loss_scale: float
+    good_updates: int = 0
+
+
+class Step:
+    """Call it with a batch to train on it, and get the loss. Under MPI every process makes the same calls."""
+
+    def __init__(
+        self,
+        training: Training,
+        mesh: Mesh | None,
+        shard: Mapping[str, LayoutLike],
+        accumulate: int,
+        seed: int,
+        options: Mapping[str, Any],
+    ) -> None:
+        self._training, self._accumulate, self._scales = training, accumulate, training.amp == "float16"
+        self._progress = _Progress(0, next_seed(seed), _FIRST_SCALE if self._scales else 1.0)
+        is_split = accumulate > 1 or self._scales
+        traced = training.accumulation(accumulate) if is_split else training.step()
+        self._sums = [name for name in traced.main.inputs() if is_split and name.endswith(GRADIENT)]
+        update = training.update([name.removesuffix(GRADIENT) for name in self._sums]) if is_split else traced
+        others = update.main.inputs().keys() - traced.main.inputs().keys()
+        later = {key: each for key, each in shard.items() if _only_matches(key, others, traced.main)}
+        first = {key: each for key, each in shard.items() if key not in later}
+        annotate_graph(traced.main, mesh, first)
+        self.plan: Plan = partition(write(_with_sums_laid_out(traced.main, self._sums)), **options)
+        """The plan of a call. Where it only accumulates, the update has a plan of its own."""
+        plan = self.plan
+        if is_split:
+            inputs = {
+                name: port.layout
+                for name, port in plan.manifest.inputs.items()
+                if name in update.main.inputs()
+            }
+            plan = _planned(update.main, later | inputs, plan)
+        self._updater = _started(plan, update, seed)
+        self._session = _session(self.plan) if is_split else self._updater
+        self._shared = [name for name in tensors_of(training.layer) if is_split]
+        self._restart()
+
+    @property
+    def calls(self) -> int:
+        """How many batches have been trained on, those before a checkpoint too."""
+        return self._progress.calls
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the first process."""
+        return self.plan.ranks[0] in self._session.ranks
+
+    @property
+    def rows(self) -> slice:
+        """The rows of the batch that this process reads."""
+        ports = [self.plan.manifest.inputs[name] for name in self._training.batch]
+        sizes = {port.tensor.shape[:1] for port in ports}
+        if len(sizes) > 1 or sizes & {(), (DYNAMIC,)}:
+            raise RunError("only a batch whose inputs all have one static number of rows can be fed by rows")
+        spans = [
+            layout.box(tuple(max(n, 0) for n in tensor.shape), rank)[0]
+            for tensor, layout in ports
+            for rank in self._session.ranks
+            if rank in layout.mesh
+        ]
+        return slice(min((span[0] for span in spans), default=0), max((span[1] for span in spans), default=0))
+
+    def __call__(self, **batch: Any) -> float:
+        """Train on a batch, or on just its `rows`, at the optimizer's present learning rate."""
+        progress, session = self._progress, self._session
+        numbers = {LEARNING_RATE: self._training.optimizer.get_lr(), LOSS_SCALE: progress.loss_scale}
+        feeds = {name: self._whole(name, array) for name, array in batch.items()}
+        feeds |= {name: n for name, n in numbers.items() if name in session.manifest.inputs}
+        outputs = session(feeds, seed=progress.seed, everywhere=True)
+        progress.calls, progress.seed = progress.calls + 1, next_seed(progress.seed)
+        if self._sums and progress.calls % self._accumulate == 0:
+            self._update(bool(outputs[FINITE]), numbers[LEARNING_RATE])
+        return float(outputs[LOSS].item())
+
+    def _whole(self, name: str, array: Any) -> Any:
+        """An input as the session takes it. It is checked there, where all processes hear of a fault."""
+        tensor, shape = self._training.batch.get(name), tuple(getattr(array, "shape", ()))
+        if tensor is None or not shape or tensor.shape[:1] in ((), shape[:1], (DYNAMIC,)):
+            return array
+        rows = self.rows
+        return (
+            _Rows(np.asarray(array), rows.start, tensor.shape[0])
+            if shape[0] == rows.stop - rows.start
+            else array
+        )
+
+    def _update(self, is_finite: bool, rate: float) -> None:
+        progress, updater, held = self._progress, self._updater, self._session.held
+        updater.hold(held, self._shared)
+        if is_finite or not self._scales:
+            own = {
+                rank: {name: each[name] for name in self._sums if name in each} for rank, each in held.items()
+            }
+            where = updater.manifest.inputs[LEARNING_RATE].layout.mesh
+            updater.run_shards(
+                {r: own[r] | ({LEARNING_RATE: np.array(rate)} if r in where else {}) for r in own}
+            )
+        if self._scales:
+            progress.good_updates = (progress.good_updates + 1) % _SCALE_PATIENCE if is_finite else 0
+            progress.loss_scale *= 0.5 if not is_finite else 1 if progress.good_updates else 2
+        self._restart()
+
+    def _restart(self) -> None:
+        """Give the accumulating session the latest parameters, and sums of zero."""
+        held: Shards = self._updater.held
+        for name in self._sums:
+            tensor, layout = self.plan.manifest.inputs[name]
+            for rank in (rank for rank in held if rank in layout.mesh):
+                held[rank][name] = np.zeros(layout.local_shape(tensor.shape, rank), dtype_named(tensor.dtype))
+        self._session.hold(held, [*self._shared, *self._sums])
+
+    def state_dict(self) -> dict[str, Array]:
+        """The layer's whole tensors on every process, as its `set_state_dict` takes them."""
+        layer = self._training.layer
+        names = {id(tensor): name for name, tensor in tensors_of(layer).items()}
+        weights = self._session.weights(names.values(), everywhere=True)
+        return {key: weights[names[id(tensor)]] for key, tensor in layer.state_dict().items()}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint of the layer, the optimizer and its schedule."""
+        if self.calls % self._accumulate:
+            raise RunError(
+                f"gradients are being accumulated: save after a multiple of {self._accumulate} calls"
+            )
+        schedule = self._training.optimizer._learning_rate
+        notes = {"schedule": schedule.state_dict() if hasattr(schedule, "state_dict") else None}
+        self._updater.save(path, notes | {"progress": asdict(self._progress)})
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Go on from a checkpoint, whatever mesh wrote it."""
+        notes, schedule = self._updater.load(path), self._training.optimizer._learning_rate
+        self._restart()
+        if isinstance(notes, dict) and "progress" in notes:
+            saved = _Progress(**notes["progress"])
+            self._progress = saved if self._scales else replace(saved, loss_scale=1.0)
+            if notes["schedule"] and hasattr(schedule, "set_state_dict"):
+                schedule.set_state_dict(notes["schedule"])
+
+    def close(self) -> None:
+        self._session.close()
+        self._updater.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Rows(Stored):
+    """A whole input, of which only the rows from `start` on that a process has can be read."""
+
+    def __init__(self, rows: Array, start: int, total: int) -> None:
+        super().__init__(lambda: Header((total, *rows.shape[1:]), rows.dtype, lambda: rows))
+        self._start = start
+
+    def __getitem__(self, index: Any) -> Array:
+        first, *rest = index
+        return self.load()[(slice(first.start - self._start, first.stop - self._start), *rest)]
+
+
+def _only_matches(pattern: str, names: Any, program: Block) -> bool:
+    """Whether a pattern matches some of `names`, but no input of a program."""
+    return any(fnmatchcase(name, pattern) for name in names) and not any(
+        fnmatchcase(name, pattern) for name in program.inputs()
+    )
+
+
+def _with_sums_laid_out(program: Block, sums: list[str]) -> Block:
+    inputs = program.inputs()
+    layouts = {
+        name: port(inputs[name.removesuffix(GRADIENT)]).layout
+        for name in sums
+        if not port(inputs[name]).layout
+    }
+    return annotate_graph(program, program.mesh, {name: layout for name, layout in layouts.items() if layout})
+
+
+def _planned(program: Block, layouts: Mapping[str, LayoutLike], like: Plan) -> Plan:
+    """A program that serves another, and so must have all its ranks."""
+    builder, everyone = NodeBuilder(), Mesh(like.ranks)
+    builder.nodes.append(Node(SHADOW_OUTPUT, [builder.full((), 0, "int64")], [], {"output_name": _PRESENT}))
+    program = replace(program, nodes=[*program.nodes, *builder.nodes])
+    mesh = like.propagated.mesh or everyone
+    layouts = {**layouts, _PRESENT: Layout.replicated(everyone, 0)}
+    return partition(write(annotate_graph(program, mesh, layouts)), like.cost)
+
+
+_PRESENT = "distir.present"
+
+
+def _session(plan: Plan, weights: Mapping[str, Any] | None = None) -> Session:
+    return Session(plan, weights, backend="mpi" if is_in_job() else "sim", kernels="paddle")
+
+
+def _started(plan: Plan, traced: Traced, seed: int) -> Session:
+    """A session with its first state. Of what has no value yet, each rank makes only its own shards."""
+    shards, names = Shards(), list(traced.startup.outputs())
+    if names:
+        layouts = {name: plan.manifest.inputs[name].layout for name in names}
+        with _session(_planned(traced.startup, layouts, plan)) as startup:
+            shards = startup.run_shards({}, seed=seed)
+    session = _session(plan, {name: _agreed(name, tensor) for name, tensor in traced.given.items()})
+    session.hold(shards, names)
+    return session
+
+
+def _agreed(name: str, tensor: Any) -> Array:
+    """The first process's values, since each may have drawn its own."""
+    array = np.array(checked(name, tensor, _type_of(tensor)), order="C")
+    if is_in_job():
+        from mpi4py import MPI
+
+        MPI.COMM_WORLD.Bcast(array.reshape(-1).view(np.uint8))
+    return array
