@@ -72,9 +72,7 @@ class _Function(torch.autograd.Function):
             is_read = tensor.requires_grad or not is_expected
             if is_read and internals.version_of(tensor) != version and name not in program.captured.updates:
                 raise RunError(f"{name} was changed in place between the forward pass and the backward pass")
-        if (
-            not is_expected
-        ):  # the forward pass is run again, on the same inputs and seed, to save what these need
+        if not is_expected:  # run the forward pass again, on the same shards and seed
             saved.clear()
             program = reseeded(frozenset(tangents))
             saved += program.forward(ctx.shards)[2]

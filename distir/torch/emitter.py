@@ -58,6 +58,7 @@ class Emitter(internals.TorchDispatchMode):
 
     def _bind(self, tensor: Tensor, node: fx.Node) -> Tensor:
         self._nodes[id(tensor)] = tensor, node
+        node.meta["val"] = tensor
         return tensor
 
     def __torch_dispatch__(

@@ -42,7 +42,7 @@ def schema_of(op: OpOverload) -> Any:
 
 def is_collective(op: Any) -> bool:
     """Whether an op is one of `collectives`."""
-    return bool(op.namespace == "_c10d_functional")
+    return isinstance(op, OpOverload) and op.namespace == "_c10d_functional"
 
 
 def running_sequence_number() -> int:

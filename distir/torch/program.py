@@ -14,7 +14,7 @@ from distir.layout import Layout
 from distir.torch import internals
 from distir.torch.capture.joint import Capture
 from distir.torch.emitter import SEED
-from distir.torch.graphs import Ends, RankProgram
+from distir.torch.halves import Ends, RankProgram
 from distir.torch.layouts import Home
 from distir.torch.planning import SharedPlan
 from distir.torch.team import Team

@@ -40,8 +40,8 @@ def _backend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool,
 
 
 def _dense(*tensors: Tensor) -> list[Tensor]:
-    """Fused kernels take any strides but the last, which is not known until the program runs."""
-    return [aten.contiguous(x) for x in tensors]
+    """Fused kernels need a last stride of 1. Heads mostly lie within positions already, and are then not copied."""
+    return [aten.contiguous(x.transpose(1, 2)).transpose(1, 2) for x in tensors]
 
 
 def _repeated(x: Tensor, heads: int) -> Tensor:
@@ -61,7 +61,7 @@ def _aligned(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
         return None
     keys = k.shape[2]
     padded = torch.constant_pad_nd(mask.to(q.dtype).expand(*mask.shape[:-1], keys), (0, -keys % _ALIGNMENT))
-    return _dense(padded)[0][..., :keys].expand(*q.shape[:3], keys)
+    return aten.contiguous(padded)[..., :keys].expand(*q.shape[:3], keys)
 
 
 def _additive(mask: Tensor | None, q: Tensor) -> Tensor | None:
@@ -121,11 +121,12 @@ def _backward(
     match "plain" if learned else _backend(q, k, v, mask, is_causal, site):
         case "cpu":
             run = aten._scaled_dot_product_flash_attention_for_cpu_backward
-            return run(*_dense(grad, q, k, v, out, sums), 0.0, is_causal, attn_mask=mask, scale=scale)
+            return run(*_dense(grad, q, k, v, out), sums, 0.0, is_causal, attn_mask=mask, scale=scale)
         case "flash":
             state = [torch.zeros(shape, dtype=torch.uint64, device=site.device) for shape in ((2,), ())]
             given = (
-                *_dense(grad, q, k, v, out, sums),
+                *_dense(grad, q, k, v, out),
+                aten.contiguous(sums),
                 None,
                 None,
                 q.shape[2],
@@ -138,10 +139,9 @@ def _backward(
         case "efficient":
             state = [torch.zeros((), dtype=torch.int64, device=site.device)] * 2
             sums = torch.constant_pad_nd(sums, (0, -q.shape[2] % _ROWS), math.inf)
-            out = _dense(out.transpose(1, 2))[0].transpose(1, 2)
             dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
-                *_dense(grad, q, _repeated(k, heads), _repeated(v, heads)), _aligned(mask, q, k), out,
-                *_dense(sums), *state, 0.0, [True, True, True, False], is_causal, scale=scale,
+                *_dense(grad, q, _repeated(k, heads), _repeated(v, heads)), _aligned(mask, q, k),
+                *_dense(out), aten.contiguous(sums), *state, 0.0, [True, True, True, False], is_causal, scale=scale,
             )  # fmt: skip
             return dq, _unrepeated(dk, k), _unrepeated(dv, v)
     # A mask of the lowest finite number swallows the sums, so the weights are worked out anew.

@@ -98,7 +98,15 @@ def _extent(x: Tensor, *, dim: int, site: Site) -> Tensor:
     return filled(x.shape[dim], site)
 
 
-@kernel("prim.reshape", "prim.expand_dims", "prim.squeeze", "aten.view", "aten._unsafe_view", "aten.reshape")
+@kernel("prim.reshape", "prim.expand_dims", "prim.squeeze")
+@kernel(
+    "aten.view",
+    "aten._unsafe_view",
+    "aten.unsqueeze",
+    "aten.squeeze",
+    "aten.squeeze.dim",
+    "aten.squeeze.dims",
+)
 def _reshape(x: Tensor, *, site: Site) -> Tensor:
     """A view needs the strides that it was traced with, and cannot infer a size of an empty shard."""
     return x.reshape(site.result.shape)
@@ -159,7 +167,7 @@ def _lengthen(x: Tensor, like: Tensor, *, site: Site) -> Tensor:
 def _power_sums(x: Tensor, *, axes: Shape, site: Site) -> Tensor:
     if not x.numel():
         return filled(0, site)
-    n = math.prod(x.shape[dim] for dim in axes)
+    n, x = math.prod(x.shape[dim] for dim in axes), x.to(torch.promote_types(x.dtype, torch.float32))
     variance, mean = (each.double() for each in torch.var_mean(x, axes, correction=0, keepdim=True))
     return torch.stack([mean, variance + mean * mean]) * n
 
