@@ -94,12 +94,12 @@ define(
 )
 
 
-def _define_shaped(name: str, kernel: Any, at: int) -> None:
+def _define_shaped(name: str, kernel: Any, at: int, flops: int | None = None) -> None:
     """An op that fills the shape in its operand `at`. No rank knows its share of a size that is computed."""
 
     def rule(call: Call) -> Rule:
         shape = shape_operand(call, at)
-        return Rule([], [shape if DYNAMIC in shape else dims_of(shape)])
+        return Rule([], [shape if DYNAMIC in shape else dims_of(shape)], flops=flops)
 
     define(
         name,
@@ -121,7 +121,7 @@ def _empty(shape: Array, *, dtype: str) -> Array:
 
 
 _define_shaped("full_with_tensor", _full_with_tensor, 1)
-_define_shaped("empty", _empty, 0)
+_define_shaped("empty", _empty, 0, flops=0)
 
 
 def _like_rule(call: Call) -> Rule:
