@@ -6,6 +6,7 @@ distir uses are here.
 
 import copy
 import inspect
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -96,6 +97,12 @@ class Training:
 def tensors_of(layer: Any) -> dict[str, Any]:
     """A layer's parameters and buffers. One that is tied has its first name."""
     return {**dict(layer.named_parameters()), **dict(layer.named_buffers())}
+
+
+def _static_clip(clip: Any) -> Any:
+    """Only the clip by the global norm has a static form. The others' eager code serves as one."""
+    is_inherited = clip is not None and type(clip)._pir_clip is import_paddle().nn.clip.ClipGradBase._pir_clip
+    return clip._dygraph_clip if is_inherited else clip
 
 
 class _Trace(ExitStack):
@@ -194,8 +201,10 @@ class _Trace(ExitStack):
             pairs = [(self.values[name], gradients[name]) for name in names if name in gradients]
             if isinstance(groups[0], dict):
                 own._update_param_group({**group, "params": pairs})
-                own._grad_clip = group.get("grad_clip", optimizer._grad_clip)
-            own._apply_optimize(None, self._startup, pairs)
+            own._grad_clip = _static_clip(group.get("grad_clip", optimizer._grad_clip))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Tensor do not have 'place'")
+                own._apply_optimize(None, self._startup, pairs)
         states = {"master_weight": own._master_weights, **own._accumulators}
         before = {"master_weight": optimizer._master_weights, **optimizer._accumulators}
         for kind, values in states.items():

@@ -253,3 +253,18 @@ def test_a_failure_in_paddle_is_one_message():
 def test_only_programs_are_taken():
     with pytest.raises(distir.DistirError, match="not a Linear"):
         distir.from_paddle(nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize("view", ["reshape", "flatten", "squeeze", "assign", "cast", "itself"])
+def test_paddle_overwrites_no_array_that_it_is_lent(view):
+    """Its Executor runs an op in place wherever it finds the operand dead."""
+    from paddle_training import Oracle
+
+    def build():
+        x = paddle.static.data("x", [1, 64, 64])
+        views = {"reshape": lambda: x.reshape([-1]), "cast": lambda: x.astype("float32"), "itself": lambda: x}
+        return {"y": paddle.tanh(paddle.exp(views[view]() if view in views else getattr(paddle, view)(x)))}
+
+    x = np.ones((1, 64, 64), "float32")
+    y = distir.run(Oracle(build).module, {"x": x}, kernels="paddle")["y"]
+    assert np.allclose(y, np.tanh(np.e)) and (x == 1).all()

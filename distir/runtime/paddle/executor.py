@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Lock
@@ -16,10 +17,14 @@ from distir.errors import RunError
 from distir.formats.paddle.library import import_paddle
 from distir.formats.paddle.values import DTYPE, INT_ARRAY, PLACE, VERSION, Record, write_type, write_value
 from distir.graph.nodes import DATA, FETCH, Node, Slot, Value, Word, leaves
-from distir.ops.analysis import overwritten
+from distir.layout import DYNAMIC
+from distir.ops.analysis import overwritten, replacements
 
 LIVE_EXECUTORS = 32
 """Each executor owns five threads, and takes about a millisecond to make again."""
+_COPY_INTO = "pd_op.assign_out_"
+_FEW_ELEMENTS = 1024
+"""A tensor with fewer is simply copied on its way to Paddle and back."""
 _PADDLE_ERRORS = (ValueError, RuntimeError, OSError, IndexError, TypeError, SystemError)
 
 
@@ -77,6 +82,8 @@ class _Writer:
     def __init__(self) -> None:
         self.ops: list[Record] = []
         self.numbers: dict[Value, int] = {}
+        self.rooms: dict[Value, int] = {}
+        """For some results of in-place ops, the input in whose memory they are to be made."""
         self._count = 0
 
     def add(
@@ -92,6 +99,15 @@ class _Writer:
         self.ops.append(_op(name, operands, records, attributes))
         return numbers
 
+    def data(self, name: str, value: Value) -> int:
+        about = {
+            "name": write_value(name, STRING),
+            "shape": write_value(value.shape, INT_ARRAY),
+            "dtype": write_value(value.dtype, DTYPE),
+            "place": write_value(Word(), PLACE),
+        }
+        return self.add(DATA, [], [value], about)[0]
+
     def operand(self, slot: Slot, copied: bool) -> int:
         """An in-place op gets copies, since the graph that it comes from is free of mutation."""
         if isinstance(slot, list):
@@ -101,8 +117,14 @@ class _Writer:
         return self.add("pd_op.assign", [self.numbers[slot]], [slot])[0] if copied else self.numbers[slot]
 
     def node(self, node: Node, attributes: Mapping[str, Record]) -> None:
-        in_place = bool(overwritten(node.name, node.attrs))  # its kernel may use any operand as scratch
-        operands = [self.operand(slot, in_place) for slot in node.operands]
+        pairs = overwritten(node.name, node.attrs)  # such a kernel may use any operand as scratch
+        moved = {
+            at: self.add(_COPY_INTO, [self.numbers[old], self.rooms[new]], [old])[0]
+            for result, at in pairs.items()
+            for new, old in zip(node.results[result:][:1], node.operands[at:])
+            if isinstance(new, Value) and isinstance(old, Value) and new in self.rooms
+        }
+        operands = [moved.get(at) or self.operand(slot, bool(pairs)) for at, slot in enumerate(node.operands)]
         for slot, number in zip(node.results, self.add(node.name, operands, node.results, attributes)):
             members = self.add("builtin.split", [number], slot) if isinstance(slot, list) else [number]
             self.numbers.update(zip(leaves([slot]), members))
@@ -112,21 +134,28 @@ def write_program(
     inputs: Sequence[Value], ops: Mapping[Node, Mapping[str, Record]], outputs: Sequence[Value]
 ) -> str:
     """Paddle's JSON for nodes with their attributes' records. Like runs of ops give the same text."""
-    writer = _Writer()
-    for at, value in enumerate(inputs):
-        about = {
-            "name": write_value(f"in{at}", STRING),
-            "shape": write_value(value.shape, INT_ARRAY),
-            "dtype": write_value(value.dtype, DTYPE),
-            "place": write_value(Word(), PLACE),
-        }
-        (writer.numbers[value],) = writer.add(DATA, [], [value], about)
+    writer, kept = _Writer(), {new for node in ops for old, new in replacements(node) if _is_state(old, new)}
+    writer.numbers = {value: writer.data(f"in{at}", value) for at, value in enumerate(inputs)}
+    writer.rooms = {
+        value: writer.data(f"room{at}", value) for at, value in enumerate(outputs) if value in kept
+    }
     for node, attributes in ops.items():
         writer.node(node, attributes)
+    columns = count()
     for at, value in enumerate(outputs):
-        about = {"name": write_value(f"out{at}", STRING), "col": write_value(at, "0.a_i32")}
-        writer.add(FETCH, [writer.numbers[value]], [value], about)
+        if (
+            value in kept
+        ):  # this copies nothing unless the kernel has left its room, whose memory `out` shares
+            writer.add(_COPY_INTO, [writer.numbers[value], writer.data(f"out{at}", value)], [value])
+        else:
+            about = {"name": write_value(f"out{at}", STRING), "col": write_value(next(columns), "0.a_i32")}
+            writer.add(FETCH, [writer.numbers[value]], [value], about)
     return _document(writer.ops)
+
+
+def _is_state(old: Value, new: Value) -> bool:
+    """Whether an overwritten tensor is worth making in an array of ours, which spares two copies of it."""
+    return old.tensor == new.tensor and DYNAMIC not in new.shape and new.tensor.size >= _FEW_ELEMENTS
 
 
 def verify(document: str) -> None:
@@ -152,20 +181,34 @@ class _Executor:
         place = core.Place()
         place.set_place(core.CPUPlace())
         self._scope, self._lock = core.Scope(), Lock()
-        self._plan = core.Plan([core.Job("default")], {"default": load_program(document)})
+        program = load_program(document)
+        self._plan = core.Plan([core.Job("default")], {"default": program})
         self._executor = core.StandaloneExecutor(place, self._plan, self._scope)
+        ops = (op for op in program.global_block().ops if op.name() == DATA)
+        self._rooms = {
+            int(name.removeprefix("room")): (op.result(0).shape, dtype_named(op.result(0).dtype.name.lower()))
+            for op in ops
+            if (name := op.attrs()["name"]).startswith("room")
+        }
 
     def run(self, arrays: Sequence[Array]) -> list[Array | None]:
-        core, names = self._core, [f"in{at}" for at in range(len(arrays))]
+        """Paddle reads the arrays where they are, and overwrites none."""
+        core, rooms = self._core, {at: np.empty(*room) for at, room in self._rooms.items()}
+        feeds = {f"in{at}": array for at, array in enumerate(arrays)}
+        feeds |= {f"{word}{at}": room for at, room in rooms.items() for word in ("room", "out")}
         with self._lock:
-            for name, array in zip(names, arrays):
-                tensor = core.DenseTensor()
-                tensor.set(
-                    array.view(np.uint16) if array.dtype.name == "bfloat16" else array, core.CPUPlace()
+            for name, array in feeds.items():
+                tensor, bits = (
+                    core.DenseTensor(),
+                    array.view(np.uint16) if array.dtype.name == "bfloat16" else array,
                 )
+                tensor.set(bits, core.CPUPlace(), array.size >= _FEW_ELEMENTS and array.flags.aligned)
                 core.set_feed_variable(self._scope, tensor, name, 0)
-            tensors = self._executor.run(names, False)._move_to_list()
-            return [np.array(tensor) if tensor._is_initialized() else None for tensor in tensors]
+            tensors = self._executor.run(list(feeds), False)._move_to_list()
+            results = [np.array(tensor) if tensor._is_initialized() else None for tensor in tensors]
+        for at in sorted(rooms):
+            results.insert(at, rooms[at])
+        return results
 
 
 _executor = lru_cache(LIVE_EXECUTORS)(_Executor)
