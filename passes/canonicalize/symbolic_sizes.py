@@ -60,7 +60,8 @@ class SizeTracer:
         for value in values:
             elements = self.elements.get(value, [Element(DYNAMIC)] if value.shape in ((), (1,)) else None)
             if value.tensor.value is not None:
-                elements = list(map(Element, value.tensor.value))
+                is_whole = all(map(_is_whole, value.tensor.value))
+                elements = [Element(int(n)) for n in value.tensor.value] if is_whole else None
             if elements is None:
                 return None
             found += [elements[0]._replace(scalar=value)] if len(elements) == 1 else elements
@@ -106,9 +107,20 @@ class SizeTracer:
                 self._infer_rest(operands[0], results[0])
         if entry.gives_shape or entry.gives_extent:
             measures = [Element(n, (operands[0], dim)) for dim, n in enumerate(self.shape(operands[0]))]
-            self.elements[results[0]] = [measures[node.attrs["dim"]]] if entry.gives_extent else measures
+            found = [
+                [
+                    each
+                    for each in measures
+                    if entry.gives_shape or each.place == (operands[0], node.attrs["dim"])
+                ]
+            ]
         elif (entry.moves_sizes or entry.multiplies_sizes) and results[0].tensor.value is None:
-            self.elements.update(zip(results, self._computed(node, entry)))
+            found = self._computed(node, entry)
+        else:
+            return
+        # Results that are declared wrongly are left for their rule to refuse.
+        if all(map(_may_hold_sizes, results)) and list(map(len, found)) == [v.tensor.size for v in results]:
+            self.elements.update(zip(results, found))
 
     def equate(self, x: Value, sizes: Sequence[Term]) -> None:
         """Note the sizes of those dynamic dimensions of which nothing was known."""
@@ -149,34 +161,37 @@ class SizeTracer:
 
     def _computed(self, node: Node, entry: OpDef) -> list[list[Element]]:
         """The elements of each result, found by running the kernel on stand-ins for the operands'."""
-        results = leaves(node.results)
-        if not all(map(_may_hold_sizes, results)):
-            return []
         data = leaves(node.operands[:1] if entry.moves_sizes else node.operands)
         is_constant = all(value.tensor.value is not None for value in data)
         pool: list[Element] = []
         arrays: list[Any] = []
-        if not is_constant and self.elements.keys().isdisjoint(data):
+        if not all(map(_may_hold_sizes, leaves(node.operands[:1]))) or (
+            not is_constant and self.elements.keys().isdisjoint(data)
+        ):
             return []
         for at, value in enumerate(leaves(node.operands)):
             elements = self.held([value]) if at < len(data) or value.tensor.value is not None else None
-            if elements is None:
+            if elements is None or len(elements) != value.tensor.size:
                 return []
             sizes = [each.size for each in elements]
             if entry.moves_sizes and at < len(data):  # positions show where each element goes
                 array = np.arange(len(pool), len(pool) + len(elements))
                 pool += elements
-            elif value.tensor.value is not None and all(float(n).is_integer() for n in value.tensor.value):
+            elif value.tensor.value is not None:
                 array = np.array(sizes, np.int64)
-            elif value.tensor.value is None and DYNAMIC not in sizes:
+            elif DYNAMIC not in sizes:
                 array = np.array(sizes, object)
             else:
                 return []
             arrays.append(array.reshape(value.shape))
         found = [np.ravel(array).tolist() for array in run_kernel(call_of(node), arrays)]
-        if list(map(len, found)) != [value.tensor.size for value in results]:
+        if any(isinstance(n, float | complex) for n in leaves(found)):
             return []
         return [[pool[n] if entry.moves_sizes else Element(n) for n in each] for each in found]
+
+
+def _is_whole(number: Any) -> bool:
+    return isinstance(number, int | float) and abs(number) < 2**63 and number == int(number)
 
 
 def _may_hold_sizes(value: Value) -> bool:

@@ -13,7 +13,8 @@ from io import BufferedRWPair
 from threading import Lock
 from typing import Any, TypeVar
 
-from distir.errors import RunError
+from distir.errors import DistirError, RunError
+from distir.formats.paddle.library import import_paddle
 
 T = TypeVar("T")
 Host = Callable[..., Any]
@@ -75,6 +76,8 @@ def _send(stream: BufferedRWPair, message: object) -> None:
 
 
 def _serve(stream: BufferedRWPair) -> None:
+    with suppress(DistirError):  # the first call says that Paddle is missing
+        import_paddle().disable_signal_handler()  # which would hang on a corrupt heap
     while stream.peek(1):
         function, arguments = pickle.load(stream)
         try:
