@@ -69,6 +69,7 @@ PADDLE_SPELLINGS = {
         "concat": Spelling("concat", lambda parts, *, axis: Use([parts, axis])),
         "repeat": Spelling("repeat_interleave", _repeat),
         "broadcast_like": Spelling("sum_grad", _broadcast_like),
+        "stretch": Spelling("index_select", lambda x, ruler, *, dim: Use([x, ruler], {"axis": dim})),
         "sum": Spelling("sum", _reduction(dtype=Word("Undefined"))),
         "max": Spelling("max", _reduction()),
         "min": Spelling("min", _reduction()),

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from distir.dtypes import Array
+from distir.graph.nodes import Value
+from distir.ops.builder import NodeBuilder
 from distir.ops.registry import define
 from distir.ops.rule import Call, Rule
-from distir.ops.rule_helpers import axis_of, dims_of, factors_in, moving, summing
+from distir.ops.rule_helpers import axis_of, dims_of, factors_in, summing
 
 
 def _extent(x: Array, *, dim: int) -> Array:
@@ -23,23 +25,17 @@ def _extent_rule(call: Call) -> Rule:
 
 
 def _ruler(x: Array, *, dim: int) -> Array:
-    return np.zeros(x.shape[dim], bool)
+    return np.zeros(x.shape[dim], np.int64)
 
 
 def _ruler_rule(call: Call) -> Rule:
     measuring = _extent_rule(call)
     along = dims_of(call.tensor(0).shape)[call.attrs["dim"]]
-    return replace(measuring, results=[(along,)], dtypes=["bool"])
+    return replace(measuring, results=[(along,)])
 
 
-def _stretch(x: Array, ruler: Array, *, dim: int) -> Array:
-    return np.broadcast_to(x, (*x.shape[:dim], len(ruler), *x.shape[dim + 1 :]))
-
-
-def _stretch_rule(call: Call) -> Rule:
-    x, (length,), dim = call.tensor(0), call.tensor(1).shape, call.attrs["dim"]
-    dims = dims_of(x.shape, {dim})
-    return Rule([dims, ("along",)], [(*dims[:dim], ("along", length), *dims[dim + 1 :])], linear=moving(x))
+def _expand_ruler(b: NodeBuilder, x: Value, *, dim: int) -> Value:
+    return b.op("prim.zeros_like", b.positions(x, dim), dtype="int64")
 
 
 def _row(stacked: Array, *, index: int) -> Any:
@@ -71,8 +67,7 @@ def _lengthen_rule(call: Call) -> Rule:
 
 
 define("prim.extent", _extent, _extent_rule, gives_extent=True)
-define("prim.ruler", _ruler, _ruler_rule, shape_only=(0,))
-define("prim.stretch", _stretch, _stretch_rule)
+define("prim.ruler", _ruler, _ruler_rule, expand=_expand_ruler, shape_only=(0,))
 define("prim.row", _row, _row_rule)
 define("prim.whole_along", lambda x: x, _whole_along_rule)
 define("prim.lengthen", _lengthen, _lengthen_rule)
