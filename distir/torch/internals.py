@@ -10,7 +10,9 @@ import torch
 import torch.utils._pytree as pytree
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.eval_frame import skip_code
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -70,6 +72,29 @@ def version_of(tensor: Tensor) -> int:
 def release_saved(ctx: Any) -> None:
     """Drop a function's saved tensors, unless the graph is retained."""
     ctx.maybe_clear_saved_tensors()
+
+
+def active_compiler() -> Any:
+    """What `torch.compile` hands frames to, within a call that it wraps, and else None."""
+    return eval_frame.get_eval_frame_callback() or None
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Dynamo leaves a function's own frame alone, but not those that it calls."""
+    skip_code(function.__code__)
+
+
+def compiled_by(compiler: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that runs as if it were called within that wrapper."""
+
+    def run(*args: Any) -> Any:
+        before = eval_frame.set_eval_frame(compiler)
+        try:
+            return function(*args)
+        finally:
+            eval_frame.set_eval_frame(before)
+
+    return run
 
 
 def spec_of(mesh: DeviceMesh, placements: tuple[Placement, ...], like: Tensor) -> DTensorSpec:

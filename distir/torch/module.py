@@ -96,6 +96,13 @@ class ParallelModule(nn.Module):
         return self._first.homes[name]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(internals.active_compiler(), args, kwargs)
+
+    @torch.compiler.disable
+    def _run(self, compiler: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Within `torch.compile`, its `compiler` is given the rank's graphs and nothing else."""
+        if compiler and not self._compile:
+            self._compile_by(partial(internals.compiled_by, compiler))
         arguments, mode = Arguments(args, kwargs), self._mode()
         if (call := self._calls.pop(key := self._key(arguments, mode), None)) is None:
             call = self._remember(key, self._planned(arguments, mode), arguments, mode)
@@ -140,7 +147,10 @@ class ParallelModule(nn.Module):
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Pass the rank's graphs through `torch.compile`, with these arguments."""
-        self._compile = partial(torch.compile, *args, **{"dynamic": False, **kwargs})
+        self._compile_by(partial(torch.compile, *args, **{"dynamic": False, **kwargs}))
+
+    def _compile_by(self, compiler: Callable[[Any], Any]) -> None:
+        self._compile = compiler
         for call in self._calls.values():
             call.program.compile(self._compile)
 
@@ -156,6 +166,10 @@ class ParallelModule(nn.Module):
             if "original" not in vars(self):
                 raise
             return getattr(self.original, name)
+
+
+internals.never_compile(ParallelModule.forward)
+internals.never_compile(internals.active_compiler)
 
 
 def _with_tensors(module: nn.Module, program: Program) -> nn.Module:

@@ -38,7 +38,7 @@ _IN_PLACE = {
 }
 _FRESH = {*_IN_PLACE, *_IN_PLACE.values(), aten.mm.default, aten.addmm.default, aten.bmm.default}
 _FRESH |= {aten.cat.default, aten.mean.dim, aten.sum.dim_IntList, aten.pow.Tensor_Scalar}
-_FRESH |= {collectives.all_reduce.default, collectives.all_reduce_.default}
+_FRESH.add(collectives.all_reduce.default)
 """Ops whose result is dense, and has memory that only its users can reach."""
 _DENSE_VIEWS = {aten.reshape.default, aten.transpose.int, aten.t.default, collectives.wait_tensor.default}
 _CONTIGUOUS = {aten.mm.default, aten.addmm.default, aten.contiguous.default}
@@ -143,14 +143,6 @@ def fuse_and_overwrite(graph: fx.Graph) -> None:
             node.args = node.args[::-1]
         if _is(node, *_IN_PLACE) and _is_spare(node.args[0], node):
             node.target = _IN_PLACE[node.target]
-        elif _is(node, collectives.all_reduce.default) and _is_spare(node.args[0], node):
-            with graph.inserting_before(node):
-                dense = (
-                    node.args[0]
-                    if is_contiguous(node.args[0])
-                    else _new(aten.contiguous.default, node, node.args[0])
-                )
-            node.target, node.args = collectives.all_reduce_.default, (dense, *node.args[1:])
 
 
 def _is_fusable(product: Any, total: fx.Node) -> bool:

@@ -7,6 +7,7 @@ import torch
 
 from distir.graph.nodes import PARAMETER, Node, Value, leaves, regroup
 from distir.torch import internals, schemas
+from distir.torch.capture import attention
 
 MOST_LITERAL = 64
 """A real tensor of more elements is an input of the program, and not written into it."""
@@ -39,7 +40,7 @@ class Constants:
     def follow(self, node: Node) -> None:
         """Take note of a new node."""
         if all(value in self._makers or value in self._known for value in leaves(node.operands)):
-            op = schemas.op_named(node.name) if "attention" not in node.name else None
+            op = schemas.op_named(node.name) if node.name not in attention.NODE_NAMES.values() else None
             if op and torch.Tag.nondeterministic_seeded not in op.tags and "empty" not in node.name:
                 self._makers.update(dict.fromkeys(leaves(node.results), node))
 

@@ -17,6 +17,7 @@ from distir.graph.nodes import DATA, INPUT_NAMES, PARAMETER, SHADOW_OUTPUT, Bloc
 from distir.ops.registry import lookup, register_op
 from distir.torch import internals, schemas
 from distir.torch.capture.attention import BACKWARD, FORWARD, attention
+from distir.torch.capture.norms import rms_norm
 from distir.torch.capture.places import Places
 from distir.torch.capture.recorder import DATA_DEPENDENT, Recorder
 from distir.torch.capture.simplify import pair_draws, restore_causal, restore_groups
@@ -109,6 +110,7 @@ class _Tracer:
                 table[key] = self._loose(tensor)
         with ExitStack() as stack:
             stack.enter_context(internals.overriding("scaled_dot_product_attention", attention))
+            stack.enter_context(internals.overriding("rms_norm", rms_norm))
             stack.enter_context(internals.checkpointing_by(self.recorder.checkpointed))
             stack.enter_context(torch.set_grad_enabled(self.mode.grad))
             stack.enter_context(internals.functionalizing())

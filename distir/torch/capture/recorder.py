@@ -12,7 +12,7 @@ import torch
 from distir.errors import CompileError
 from distir.graph.nodes import RECOMPUTE_MARK, Node, Slot, Value, leaves
 from distir.torch import internals, schemas
-from distir.torch.capture.attention import NODE_NAMES
+from distir.torch.capture import attention, norms
 from distir.torch.capture.constants import Constants
 from distir.torch.capture.places import Place, Places
 from distir.torch.capture.strided import STRIDED
@@ -25,6 +25,7 @@ DATA_DEPENDENT = (
 _IDENTITIES = {f"aten.{name}" for name in ["detach", "alias", "clone", "lift_fresh", "lift_fresh_copy"]}
 _RESHAPES = {f"aten.{name}" for name in ["view", "_unsafe_view", "expand", "slice.Tensor", "_to_copy"]}
 """Ops that change nothing if they change no type."""
+NODE_NAMES = attention.NODE_NAMES | norms.NODE_NAMES
 _FILLS = {"aten.fill.Scalar", "aten.zero"}
 _CHECKS = ("aten._assert", "aten._linalg_check_errors", "aten.sym_constrain_range", "profiler.")
 

@@ -123,7 +123,7 @@ def _backward(
             run = aten._scaled_dot_product_flash_attention_for_cpu_backward
             return run(*_dense(grad, q, k, v, out), sums, 0.0, is_causal, attn_mask=mask, scale=scale)
         case "flash":
-            state = [torch.zeros(shape, dtype=torch.uint64, device=site.device) for shape in ((2,), ())]
+            state = [q.new_zeros(shape, dtype=torch.uint64) for shape in ((2,), ())]
             given = (
                 *_dense(grad, q, k, v, out),
                 aten.contiguous(sums),
@@ -137,7 +137,7 @@ def _backward(
             )
             return aten._scaled_dot_product_flash_attention_backward(*given, scale=scale)
         case "efficient":
-            state = [torch.zeros((), dtype=torch.int64, device=site.device)] * 2
+            state = [q.new_zeros((), dtype=torch.int64)] * 2
             sums = torch.constant_pad_nd(sums, (0, -q.shape[2] % _ROWS), math.inf)
             dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
                 *_dense(grad, q, _repeated(k, heads), _repeated(v, heads)), _aligned(mask, q, k),

@@ -19,7 +19,7 @@ def _names(text: str) -> set[str]:
 NEED_DENSE = _names("""
     native_group_norm native_group_norm_backward native_layer_norm_backward
     native_batch_norm_backward _weight_norm_interface _weight_norm_interface_backward view_as_complex view.dtype
-    _fused_rms_norm_backward nll_loss2d_backward
+    nll_loss2d_backward adaptive_max_pool3d_backward
 """)
 """Ops with a rule whose operands must be contiguous. So must those of any op without one."""
 

@@ -78,7 +78,15 @@ def filled(value: complex, site: Site) -> Tensor:
 
 
 @kernel("prim.full", "prim.empty", "prim.zeros_like")
+@kernel(
+    "aten.empty.memory_format",
+    "aten.empty_like",
+    "aten.empty_strided",
+    "aten.new_empty",
+    "aten.new_empty_strided",
+)
 def _full(*_: Tensor, value: complex = 0, site: Site) -> Tensor:
+    """Even an empty tensor is filled, so that replicas agree."""
     return filled(value, site)
 
 
