@@ -43,8 +43,11 @@ def run_console(block):
     "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name
 )
 def test_examples_run(page, tmp_path, monkeypatch):
+    for library in re.findall(r"^import (paddle|torch)$", page.read_text("utf-8"), re.MULTILINE):
+        pytest.importorskip(library)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     namespace = {"__name__": "__docs__"}
     for language, block in BLOCK.findall(page.read_text("utf-8")):
         if language == "python":

@@ -96,7 +96,8 @@ class Training:
 
 def tensors_of(layer: Any) -> dict[str, Any]:
     """A layer's parameters and buffers. One that is tied has its first name."""
-    return {**dict(layer.named_parameters()), **dict(layer.named_buffers())}
+    buffers = {name: each for name, each in layer.named_buffers() if each._is_initialized()}
+    return dict(layer.named_parameters()) | buffers
 
 
 def _static_clip(clip: Any) -> Any:
@@ -155,8 +156,10 @@ class _Trace(ExitStack):
 
     @contextmanager
     def swapped(self) -> Iterator[None]:
-        """Recurrent layers also keep their parameters in a list."""
+        """Recurrent layers also keep their parameters in a list, and have a buffer with no value as scratch."""
         values = {id(tensor): self.values[name] for name, tensor in self._tensors.items()}
+        for scratch in (each for each in self._layer.buffers() if id(each) not in values):
+            values[id(scratch)] = self._paddle.zeros([0], scratch.dtype.name.lower())
         with ExitStack() as stack:
             for layer in self._layer.sublayers(include_self=True):
                 for held in layer._parameters, layer._buffers:
@@ -209,6 +212,10 @@ class _Trace(ExitStack):
         before = {"master_weight": optimizer._master_weights, **optimizer._accumulators}
         for kind, values in states.items():
             for owner, value in values.items():
+                if not value.has_name:
+                    raise CompileError(
+                        f"{type(optimizer).__name__} keeps its state in a way that cannot be traced"
+                    )
                 name = self._names[value.name] = f"{self._names[owner]}.{kind}"
                 tensor = before.get(kind, {}).get(owner, optimizer._accumulators_holder.get(value.name))
                 if tensor is not None:

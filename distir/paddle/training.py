@@ -65,6 +65,9 @@ def parallelize(
     for given, kind in (layer, paddle.nn.Layer), (optimizer, paddle.optimizer.Optimizer):
         if not isinstance(given, kind):
             raise CompileError(f"expected a Paddle {kind.__name__}, not a {type(given).__name__}")
+    stepper = next(kind for kind in type(optimizer).__mro__ if "step" in vars(kind))
+    if stepper not in (paddle.optimizer.Optimizer, paddle.optimizer.Adam, paddle.optimizer.AdamW):
+        raise CompileError(f"{stepper.__name__} has a step of its own, which cannot be traced")
     if not isinstance(batch, Mapping) or not batch:
         raise unexpected("an example of each input by name for the batch", batch, CompileError)
     if shard is not None and not isinstance(shard, Mapping):

@@ -206,6 +206,7 @@ def test_faults_are_named(tmp_path):
         "tensor of one element": {"loss": lambda out, y: out},
         "but the layer has not": {"optimizer": momentum(Net())},
         "no input or output matches 'upp.weight'": {"shard": {"upp.weight": "S[0]"}},
+        "a step of its own": {"optimizer": optimizers.LBFGS(parameters=net.parameters())},
         "for amp": {"amp": "O2"},
     }.items():
         given = {"layer": net, "loss": LOSS, "optimizer": optimizer, "mesh": "2", "batch": batch(0)}

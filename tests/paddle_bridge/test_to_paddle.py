@@ -87,7 +87,7 @@ def test_random_programs_read_back_and_run_on_paddles_kernels(seed, tmp_path):
     want = distir.run(module := program.b.module(), program.inputs, state=True)
     write_paddle_folder(plan := distir.partition(module), tmp_path)
     assert_same(distir.run(tmp_path, program.inputs, state=True), want)
-    if all(node.attrs.get("begin_norm_axis") != 0 for node in plan.source.walk()):  # which Paddle refuses
+    if all(node.name != "pd_op.layer_norm" for node in plan.source.walk()):  # Paddle refuses their epsilon
         assert_same(distir.run(on_paddle(plan), program.inputs, state=True), want)
 
 

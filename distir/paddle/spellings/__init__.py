@@ -108,7 +108,8 @@ class _Speller:
         return nodes
 
     def _inner(self, node: Node, outer: Node, in_loop: bool) -> list[Node]:
-        if node.name == outer.name and node.name.startswith("pd_op."):  # it has been put right
+        is_put_right = node.name == outer.name or (outer.name in _SPELLINGS and node.name in _SPELLINGS)
+        if is_put_right and node.name.startswith("pd_op."):
             return [renamed(node, self._same)]
         return self._node(node, in_loop)
 

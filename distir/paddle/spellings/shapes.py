@@ -201,6 +201,17 @@ def _extreme(name: str) -> Callable[..., Value]:
     return spelling
 
 
+def _own_extreme(name: str) -> Callable[..., Value | None]:
+    def spelling(b: NodeBuilder, x: Value, axes: Any, *, keepdim: bool = False) -> Value | None:
+        if not isinstance(axes, Value) or axes.tensor.value is None:
+            return None
+        dims = tuple(map(int, axes.tensor.value)) or tuple(range(x.ndim))
+        may_be_empty = x.ndim and any(x.shape[dim] <= 0 for dim in dims)
+        return _extreme(name)(b, x, axes=dims, keepdims=keepdim) if may_be_empty else None
+
+    return spelling
+
+
 def _same_size(b: NodeBuilder, *shards: Value, dims: Shape) -> tuple[()]:
     first, *others = sizes = [b.extent(shard, dim) for shard, dim in zip(shards, dims)]
     for size in others:
@@ -307,8 +318,8 @@ SHAPES = {
     "prim.resize": _resize,
     "prim.lengthen": _lengthen,
     "prim.select": _select,
-    "prim.max": _extreme("max"),
-    "prim.min": _extreme("min"),
+    **{f"prim.{name}": _extreme(name) for name in ("max", "min")},
+    **{f"pd_op.{a}{name}": _own_extreme(name) for name in ("max", "min") for a in ("", "a")},
     "prim.term": _term,
     "prim.same_size": _same_size,
     "prim.splice": _splice,
