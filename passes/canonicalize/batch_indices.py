@@ -7,16 +7,16 @@ from distir.graph.nodes import Block, Node, Value, leaves, pruned
 from distir.layout import DYNAMIC
 from distir.ops.analysis import call_of, free_factors, rule_of
 from distir.ops.builder import NodeBuilder
+from distir.ops.registry import lookup
+from distir.ops.rule import Rule
 
 from .symbolic_sizes import SizeTracer, entry_of
 
 
 def gather_within_rows(program: Block) -> None:
     """Change a program as this module describes."""
-    entries = {node.name: node for node in program.walk()}.values()
-    if any(entry_of(node).counts for node in entries) and any(
-        entry_of(node).takes_points for node in entries
-    ):
+    entries = [entry for name in {node.name for node in program.walk()} if (entry := lookup(name))]
+    if any(entry.counts for entry in entries) and any(entry.takes_points for entry in entries):
         finder = _Finder()
         finder.visit(program)
         if finder.found:
@@ -56,25 +56,27 @@ class _Finder:
         entry, operands, results = entry_of(node), leaves(node.operands), leaves(node.results)
         if not results or any(value.dtype not in ("int32", "int64") or value.layout for value in results):
             return
-        result = results[0]
         if entry.counts and entry.counts(call_of(node)):
-            self._positions[result] = 0
+            self._positions[results[0]] = 0
         elif entry.broadcasts:
             self._follow_broadcast(operands, results)
-        elif (
-            len(results) == 1
-            and operands
-            and operands[0] in self._positions
-            and (rule := rule_of(call := call_of(node)))
-        ):
-            free = (spots for name, spots in free_factors(call, rule).items() if name not in rule.expanded)
-            spots = next((each for each in free if (0, self._positions[operands[0]]) in each), ())
-            dim, parts = dict(spots).get(len(operands)), leaves(node.operands[:1])
-            if entry.joins and entry.joins(call) % result.ndim == result.ndim - 1:
-                if dim == 0 and 1 < len(parts) == result.shape[-1] and result.ndim > 1:
-                    self._points[result] = [self._unchanged.get(part, part) for part in parts[1:]]
-            elif dim is not None and len(parts) == 1 and (entry.moves_sizes or set(rule.moved or ()) == {0}):
-                self._positions[result] = dim
+        elif len(results) == 1 and operands and operands[0] in self._positions:
+            self._follow_positions(node, operands, results[0])
+
+    def _follow_positions(self, node: Node, operands: list[Value], result: Value) -> None:
+        """Positions stay so where an op only moves elements, and treats all rows alike."""
+        entry, along, parts = entry_of(node), self._positions[operands[0]], leaves(node.operands[:1])
+        rule = rule_of(call := call_of(node)) or Rule((), ())
+        free = (spots for name, spots in free_factors(call, rule).items() if name not in rule.expanded)
+        dim = next((dict(spots).get(len(operands)) for spots in free if (0, along) in spots), None)
+        if dim is None:
+            return
+        is_kept = self._tracer.shape(result)[dim] == self._tracer.shape(operands[0])[along]
+        if entry.joins and entry.joins(call) % result.ndim == result.ndim - 1:
+            if dim == 0 and 1 < len(parts) == result.shape[-1]:
+                self._points[result] = [self._unchanged.get(part, part) for part in parts[1:]]
+        elif len(parts) == 1 and is_kept and (entry.moves_sizes or set(rule.moved or ()) == {0}):
+            self._positions[result] = dim
 
     def _follow_broadcast(self, operands: list[Value], results: list[Value]) -> None:
         """Paddle broadcasts a column of row numbers against the other coordinates, which that leaves alone."""

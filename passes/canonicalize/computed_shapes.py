@@ -7,6 +7,7 @@ The gradient of a reshape is told which dimensions the reshape kept.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from distir.graph.nodes import Block, Node, Slot, Value, is_constant, leaves, pruned
@@ -41,6 +42,7 @@ class _Folder:
         self._known: set[Value] = set()
         """The values that have turned out to be constants."""
         self._replaced: set[Value] = set()
+        """Constants and measurements that the changes may have left unused."""
         self._rulers: dict[Value, dict[int, Node]] = {}
         self._origins: dict[tuple[Value, Shape], set[Shape]] = {}
 
@@ -112,24 +114,19 @@ class _Folder:
         if len(numbers := [each for each in elements if isinstance(each, int)]) == len(elements):
             operand = b.slot(numbers)
         elif all(isinstance(each, int) or each.scalar or each.place for each in elements):
-            operand = [self._scalar(each, b) for each in elements]
+            operand = [_scalar(each, b) for each in elements]
         else:
             return False
         self._replaced.update(v for v in leaves(node.operands[at : at + 1]) if v.tensor.value is not None)
         node.operands = [operand if index == at else slot for index, slot in enumerate(node.operands)]
         return True
 
-    def _scalar(self, element: int | Element, b: NodeBuilder) -> Value:
-        if isinstance(element, int):
-            return b.full((), element, "int64")
-        return element.scalar or b.extent(*element.place)  # type: ignore[misc]
-
     def _reshape(self, node: Node, entry: OpDef, asked: list[Element], b: NodeBuilder) -> None:
         """Append a reshape. If its first size is a multiple of the operand's, that is merged in a step of its
         own, which can then be kept parted."""
         own, (result,) = self._tracer.shape(leaves(node.operands)[0]), leaves(node.results)
         times = quotient(asked[0].size, own[0]) if own and isinstance(own[0], Monomial) else None
-        if isinstance(times, int) and times > 1 and not result.layout:
+        if isinstance(times, int) and times > 1 and result.shape[0] == DYNAMIC and not result.layout:
             is_merge = any(total(own[:count]) == asked[0].size for count in range(2, len(own) + 1))
             if not is_merge or self._sizes(node, asked).count(DYNAMIC) > 1:
                 parted = Value(Tensor((DYNAMIC, times, *result.shape[1:]), result.dtype))
@@ -156,9 +153,8 @@ class _Folder:
         changes = entry.fix_shape(call := call_of(node), self._sizes(node, asked))
         if not changes or (at := entry.shape_operand(call)) is None:
             return False
-        if not self._respell(
-            node, at, [asked[dim] if n is None else n for dim, n in enumerate(changes[at])], b
-        ):
+        elements = [asked[dim] if n is None else n for dim, n in enumerate(changes[at])]
+        if not self._respell(node, at, elements, b):
             return False
         node.attrs = changed_attrs(node.attrs, changes)
         return True
@@ -204,27 +200,15 @@ class _Folder:
         if entry.gives_shape or entry.gives_extent or entry.overwrites or not results:
             return []
         picked = [self._tracer.elements.get(value) or [Element(DYNAMIC)] for value in results]
-        if any(value.layout for value in results) or not all(map(_is_direct, leaves(picked))):
+        if any(value.layout for value in results) or not all(map(_is_direct, chain(*picked))):
             return []
-        offered = {each.place for each in self._tracer.spelled(node, 0) if isinstance(each.size, Monomial)}
-        wanted = [{each.place for each in elements if isinstance(each.size, Monomial)} for elements in picked]
-        if (isinstance(node.operands[0], list) and any(wanted)) or all(
-            places and places >= offered for places in wanted
-        ):
+        offered, wanted = _places(self._tracer.spelled(node, 0)), list(map(_places, picked))
+        is_joined = isinstance(node.operands[0], list)
+        if any(wanted) and (is_joined or all(places >= offered for places in wanted)):
             return []
-        for value, elements, places in zip(results, picked, wanted):
-            if places:
-                scalars = [
-                    each.size if isinstance(each.size, int) else each._replace(scalar=None)
-                    for each in elements
-                ]
-                y = (
-                    b.op("prim.stack", [self._scalar(each, b) for each in scalars], axis=0)
-                    if value.ndim
-                    else self._scalar(scalars[0], b)
-                )
-                y = y if y.shape == value.shape else b.op("prim.reshape", y, shape=value.shape)
-                y = y if y.dtype == value.dtype else b.op("prim.cast", y, dtype=value.dtype)
+        for value, elements in zip(results, picked):
+            if _places(elements):
+                _measure(elements, value, b)
             else:
                 self._know(value, numbers := tuple(each.size for each in elements))
                 b.op("prim.constant", shape=value.shape, values=numbers, dtype=value.dtype)
@@ -251,8 +235,34 @@ def _retype(value: Value, sizes: Sequence[Any]) -> None:
     """Put in a type those of its dynamic sizes that are numbers."""
     if sizes and not value.layout:
         pairs = zip(value.shape, sizes)
-        shape = tuple(new if old == DYNAMIC and isinstance(new, int) else old for old, new in pairs)
+        shape = tuple(
+            new if old == DYNAMIC and isinstance(new, int) and new >= 0 else old for old, new in pairs
+        )
         value.tensor = value.tensor._replace(shape=shape)
+
+
+def _scalar(element: int | Element, b: NodeBuilder) -> Value:
+    if isinstance(element, int):
+        return b.full((), element, "int64")
+    if element.scalar:
+        return element.scalar
+    assert element.place
+    return b.extent(*element.place)
+
+
+def _measure(elements: Sequence[Element], like: Value, b: NodeBuilder) -> None:
+    """Append ops, of which the last gives these numbers and sizes in the type of a value."""
+    scalars = [_scalar(n if isinstance(n, int) else Element(n, place), b) for n, place, _ in elements]
+    y = b.op("prim.stack", scalars, axis=0) if like.ndim else scalars[0]
+    if y.shape != like.shape:
+        y = b.op("prim.reshape", y, shape=like.shape)
+    if y.dtype != like.dtype:
+        b.op("prim.cast", y, dtype=like.dtype)
+
+
+def _places(elements: Sequence[Element]) -> set[Place | None]:
+    """The dimensions whose dynamic sizes are among some elements."""
+    return {each.place for each in elements if isinstance(each.size, Monomial)}
 
 
 def _is_direct(element: Element) -> bool:

@@ -107,13 +107,7 @@ class SizeTracer:
                 self._infer_rest(operands[0], results[0])
         if entry.gives_shape or entry.gives_extent:
             measures = [Element(n, (operands[0], dim)) for dim, n in enumerate(self.shape(operands[0]))]
-            found = [
-                [
-                    each
-                    for each in measures
-                    if entry.gives_shape or each.place == (operands[0], node.attrs["dim"])
-                ]
-            ]
+            found = [measures if entry.gives_shape else measures[node.attrs["dim"] :][:1]]
         elif (entry.moves_sizes or entry.multiplies_sizes) and results[0].tensor.value is None:
             found = self._computed(node, entry)
         else:

@@ -41,3 +41,30 @@ def test_a_split_tensor_comes_back_whole(plan):
 def test_reading_what_was_never_written_is_an_error(plan, at):
     with pytest.raises(distir.DistirError, match=f"element {at} of the tensor array was never written"):
         distir.run(plan, {"x": floats(5, 2), "at": np.array([at])})
+
+
+STEERED = """{
+    (%0) = "pd_op.data" () {name:"x"} : () -> tensor<4xf32>
+    (%1) = "pd_op.data" () {name:"at"} : () -> tensor<1xi32>
+    (%2) = "pd_op.data" () {name:"holds"} : () -> tensor<1xb>
+    (%3) = "pd_op.abs" (%0) {} : (tensor<4xf32>) -> tensor<4xf32>
+    () = "pd_op.assert" (%2, <<NULL VALUE>>) {summarize:20} : (tensor<1xb>, <<NULL TYPE>>) ->
+    (%4) = "pd_op.select_input" (%1, %0, %3) {} : (tensor<1xi32>, ROW, ROW) -> ROW
+    () = "builtin.shadow_output" (%4) {output_name:"y"} : (tensor<4xf32>) ->
+}
+""".replace("ROW", "tensor<4xf32>")
+
+
+def test_a_program_selects_and_asserts():
+    plan = distir.partition(distir.annotate(distir.parse(STEERED), distir.Mesh([0, 1]), {"x": "S[0]"}))
+    inputs = {"x": (x := floats(4)), "holds": np.array([True])}
+    for at, want in enumerate([x, abs(x)]):
+        np.testing.assert_array_equal(distir.run(plan, inputs | {"at": np.int32([at])})["y"], want)
+    with pytest.raises(distir.DistirError, match="assertion does not hold"):
+        distir.run(plan, inputs | {"at": np.int32([0]), "holds": np.array([False])})
+
+
+def test_paddles_kernels_are_not_advised_for_an_array():
+    module = distir.parse(PROGRAM.replace("array_length", "array_size"))
+    with pytest.raises(distir.DistirError, match=r"has no kernel, so this program cannot be run(?!;)"):
+        distir.run(module, {})

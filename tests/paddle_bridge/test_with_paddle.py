@@ -87,7 +87,7 @@ class Recurrent(nn.Layer):
         self.lstm = nn.LSTM(4, 6, 2)
 
     def forward(self, x):
-        return self.lstm(x)[0]
+        return paddle.polygamma(self.lstm(x)[0] + 2, 1)
 
 
 @pytest.mark.skipif(not MPIEXEC, reason="needs mpiexec")

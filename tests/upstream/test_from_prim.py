@@ -56,6 +56,7 @@ USES = {
     "stack": ([[X, -X]], {"axis": 1}, np.stack([X, -X], 1)),
     "repeat": ([X], {"repeats": 2, "axis": 1}, X.repeat(2, 1)),
     "broadcast_like": ([X, ROW[None]], {"axes": (0,)}, np.broadcast_to(ROW, X.shape)),
+    "stretch": ([ROW[None], np.zeros(3, np.int64)], {"dim": 0}, np.broadcast_to(ROW, X.shape)),
     "matmul": ([X, X.T], {}, X @ X.T),
     "top_k": ([X], {"k": 2, "axis": 1, "largest": True}, -np.sort(-X)[:, :2]),
 }  # fmt: skip

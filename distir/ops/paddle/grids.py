@@ -32,7 +32,7 @@ def _pixels(coordinate: Array, n: int, padding_mode: str, align_corners: bool) -
 class _Corner(NamedTuple):
     """One neighbour of every point. Each array is batch x points."""
 
-    index: Array
+    pixel: Array
     inside: Array
     weights: list[Array]
     slopes: list[Any]
@@ -40,7 +40,7 @@ class _Corner(NamedTuple):
 
     def read(self, pixels: Array) -> Array:
         """From batch x pixels x channels."""
-        return np.where(self.inside[..., None], pixels[np.arange(len(pixels))[:, None], self.index], 0)
+        return np.where(self.inside[..., None], pixels[np.arange(len(pixels))[:, None], self.pixel], 0)
 
 
 def _corners(x: Array, grid: Array, mode: str, padding_mode: str, align_corners: bool) -> Iterator[_Corner]:
@@ -81,7 +81,7 @@ def _grid_sample_grad(
     dx, dgrid = np.zeros_like(pixels), np.zeros((*dout.shape[:2], grid.shape[-1]), grid.dtype)
     for corner in _corners(x, grid, mode, padding_mode, align_corners):
         shares = (dout * np.prod(corner.weights, axis=0)[..., None])[corner.inside]
-        np.add.at(dx, (np.nonzero(corner.inside)[0], corner.index[corner.inside]), shares)
+        np.add.at(dx, (np.nonzero(corner.inside)[0], corner.pixel[corner.inside]), shares)
         pull = (corner.read(pixels) * dout).sum(-1)
         for at, slope in enumerate(corner.slopes):
             dgrid[..., at] += pull * slope * np.prod(corner.weights[:at] + corner.weights[at + 1 :], axis=0)

@@ -25,7 +25,7 @@ class _Axis(NamedTuple):
     new: int
     scale: float
 
-    def places(self, align_corners: bool, centred: bool, dtype: Any) -> Array:
+    def places(self, align_corners: bool, centred: bool, dtype: Any) -> Any:
         """Where each new element lies among the old ones."""
         real, steps = np.dtype(dtype).type, np.arange(self.new, dtype=dtype)
         if align_corners:
@@ -134,7 +134,7 @@ def _define(name: str, taps_of: Callable[[_Axis, bool, int, Any], Taps], planar:
         for axis, taps in steps(x, (out_size, sizes, scale_operand), attrs):
             total = np.zeros((*dout.shape[: axis.dim], axis.old, *dout.shape[axis.dim + 1 :]), dout.dtype)
             for at, weight in taps:
-                np.add.at(total, (*[slice(None)] * axis.dim, at), _weighted(dout, weight))
+                np.add.at(total.swapaxes(0, axis.dim), at, _weighted(dout, weight).swapaxes(0, axis.dim))
             dout = total
         return dout
 

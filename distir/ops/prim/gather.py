@@ -336,4 +336,4 @@ def _take_in_rows_rule(call: Call) -> Rule:
     return shared.reading()
 
 
-define_formula("prim.take_in_rows", _take_in_rows, _take_in_rows_rule)
+define_formula("prim.take_in_rows", _take_in_rows, _take_in_rows_rule, own_kernel_only=True)

@@ -67,7 +67,7 @@ def _lengthen_rule(call: Call) -> Rule:
 
 
 define("prim.extent", _extent, _extent_rule, gives_extent=True)
-define("prim.ruler", _ruler, _ruler_rule, expand=_expand_ruler, shape_only=(0,))
+define("prim.ruler", _ruler, _ruler_rule, expand=_expand_ruler, own_kernel_only=True, shape_only=(0,))
 define("prim.row", _row, _row_rule)
 define("prim.whole_along", lambda x: x, _whole_along_rule)
 define("prim.lengthen", _lengthen, _lengthen_rule)

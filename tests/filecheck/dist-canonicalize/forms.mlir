@@ -60,3 +60,24 @@ func.func @an_input_takes_its_first_layout(%x: tensor<4xf32>) -> !pd_dist.tensor
   %r = "pd_op.relu"(%s) : (!pd_dist.tensor<4xf32, #mesh, [S[0]]>) -> !pd_dist.tensor<4xf32, #mesh, [S[0]]>
   func.return %r : !pd_dist.tensor<4xf32, #mesh, [S[0]]>
 }
+
+// -----
+// CHECK-LABEL: @one_size_is_measured_alone(
+// CHECK-NOT: pd_op.shape64
+// CHECK: "prim.extent"(%x) {dim = {{.*}}1
+func.func @one_size_is_measured_alone(%x: tensor<?x?xf32>) -> tensor<i64> {
+  %s = "pd_op.shape64"(%x) : (tensor<?x?xf32>) -> tensor<2xi64>
+  %b, %t = "pd_op.unbind"(%s) {axis = 0} : (tensor<2xi64>) -> (tensor<i64>, tensor<i64>)
+  func.return %t : tensor<i64>
+}
+
+// -----
+// CHECK-LABEL: @a_fill_is_stretched_to_the_batch(
+// CHECK-NEXT: %[[RULER:.*]] = "prim.ruler"(%x)
+// CHECK: %[[ROW:.*]] = "pd_op.full_with_tensor"{{.*}} -> tensor<1x6xf32>
+// CHECK-NEXT: "prim.stretch"(%[[ROW]], %[[RULER]])
+func.func @a_fill_is_stretched_to_the_batch(%x: tensor<?x6xf32>, %v: tensor<1xf32>) -> tensor<?x?xf32> {
+  %s = "pd_op.shape64"(%x) : (tensor<?x6xf32>) -> tensor<2xi64>
+  %r = "pd_op.full_with_tensor"(%v, %s) {dtype = "float32"} : (tensor<1xf32>, tensor<2xi64>) -> tensor<?x?xf32>
+  func.return %r : tensor<?x?xf32>
+}
