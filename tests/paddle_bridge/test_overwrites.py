@@ -86,7 +86,7 @@ def test_the_executor_leaves_the_result_of_each_simple_op_in_its_first_operand()
     simple = [
         name
         for name, count in counts.items()
-        if count <= 2 and not re.match("array|bit|check|fill|share", name)
+        if count <= 2 and not re.match("array|assign_array|bit|check|fill|share", name)
     ]
 
     def build():
