@@ -156,7 +156,7 @@ class _Trace(ExitStack):
 
     @contextmanager
     def swapped(self) -> Iterator[None]:
-        """Recurrent layers also keep their parameters in a list, and have a buffer with no value as scratch."""
+        """Recurrent layers also keep their parameters in a list, and have an empty buffer as scratch."""
         values = {id(tensor): self.values[name] for name, tensor in self._tensors.items()}
         for scratch in (each for each in self._layer.buffers() if id(each) not in values):
             values[id(scratch)] = self._paddle.zeros([0], scratch.dtype.name.lower())

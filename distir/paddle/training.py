@@ -1,7 +1,7 @@
 """`distir.paddle.parallelize`: a training step whose state stays on the ranks."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, Self
@@ -14,27 +14,22 @@ from distir.dtypes import Array, dtype_named
 from distir.errors import CompileError, RunError
 from distir.formats.arrays import Header, Stored
 from distir.formats.paddle.library import import_paddle
-from distir.graph.nodes import SHADOW_OUTPUT, Block, Node, port
-from distir.layout import DYNAMIC, Layout, Mesh, Tensor
+from distir.layout import DYNAMIC, Mesh
 from distir.layout.mesh import MeshLike, as_mesh
 from distir.layout.spelling import LayoutLike
-from distir.layout.tensor import as_dtype, as_shape
-from distir.ops.builder import NodeBuilder
+from distir.paddle.starting import planned_beside, session_of, started, type_of
 from distir.paddle.tracing import (
     FINITE,
     GRADIENT,
     LEARNING_RATE,
     LOSS,
     LOSS_SCALE,
-    Traced,
     Training,
     tensors_of,
 )
-from distir.passes import Plan, partition
-from distir.passes.annotate import annotate_graph
-from distir.runtime.feeding import checked
+from distir.passes import Plan, annotate, partition
 from distir.runtime.local import is_in_job, this_machine
-from distir.runtime.session import Session, Shards, next_seed
+from distir.runtime.session import next_seed
 
 _AMP = (None, "bfloat16", "float16")
 _FIRST_SCALE, _SCALE_PATIENCE = 2.0**16, 2000
@@ -78,15 +73,9 @@ def parallelize(
         raise unexpected("at least one call for each update", accumulate, CompileError)
     if is_in_job() and options.get("cost") is None and options.get("cluster") is None:
         options["cost"] = this_machine().flat()
-    training = Training(layer, loss, optimizer, {name: _type_of(each) for name, each in batch.items()}, amp)
+    training = Training(layer, loss, optimizer, {name: type_of(each) for name, each in batch.items()}, amp)
     mesh, seed = None if mesh is None else as_mesh(mesh), as_integer(seed, "a seed", CompileError)
     return Step(training, mesh, shard or {}, accumulate, seed, options)
-
-
-def _type_of(example: Any) -> Tensor:
-    example = example if hasattr(example, "dtype") else np.asarray(example)
-    dtype = getattr(example.dtype, "name", example.dtype)
-    return Tensor(as_shape(tuple(example.shape), CompileError), as_dtype(str(dtype).lower(), CompileError))
 
 
 @dataclass
@@ -115,25 +104,26 @@ class Step:
         self._progress = _Progress(0, next_seed(seed), _FIRST_SCALE if self._scales else 1.0)
         is_split = accumulate > 1 or self._scales
         traced = training.accumulation(accumulate) if is_split else training.step()
-        self._sums = [name for name in traced.main.inputs() if is_split and name.endswith(GRADIENT)]
+        inputs = traced.main.inputs()
+        self._sums = [name for name in inputs if is_split and name.endswith(GRADIENT)]
         update = training.update([name.removesuffix(GRADIENT) for name in self._sums]) if is_split else traced
-        others = update.main.inputs().keys() - traced.main.inputs().keys()
-        later = {key: each for key, each in shard.items() if _only_matches(key, others, traced.main)}
-        first = {key: each for key, each in shard.items() if key not in later}
-        annotate_graph(traced.main, mesh, first)
-        self.plan: Plan = partition(write(_with_sums_laid_out(traced.main, self._sums)), **options)
+        updated = update.main.inputs()
+        # A sum lies as its parameter does, and the optimizer's state may be the update's alone.
+        sums = {key + GRADIENT: each for key, each in shard.items() if _matches(key + GRADIENT, self._sums)}
+        later = {
+            key: each for key, each in shard.items() if _matches(key, updated) and not _matches(key, inputs)
+        }
+        first = sums | {key: each for key, each in shard.items() if key not in later}
+        self.plan: Plan = partition(annotate(write(traced.main), mesh, first), **options)
         """The plan of a call. Where it only accumulates, the update has a plan of its own."""
         plan = self.plan
         if is_split:
-            inputs = {
-                name: port.layout
-                for name, port in plan.manifest.inputs.items()
-                if name in update.main.inputs()
-            }
-            plan = _planned(update.main, later | inputs, plan)
-        self._updater = _started(plan, update, seed)
-        self._session = _session(self.plan) if is_split else self._updater
-        self._shared = [name for name in tensors_of(training.layer) if is_split]
+            layouts = {name: port.layout for name, port in plan.manifest.inputs.items() if name in updated}
+            plan = planned_beside(update.main, later | layouts, plan)
+        self._updater = started(plan, update, seed)
+        self._session = session_of(self.plan) if is_split else self._updater
+        self._summed = 0
+        self._shared = list(tensors_of(training.layer)) if is_split else []
         self._restart()
 
     @property
@@ -169,7 +159,8 @@ class Step:
         feeds |= {name: n for name, n in numbers.items() if name in session.manifest.inputs}
         outputs = session(feeds, seed=progress.seed, everywhere=True)
         progress.calls, progress.seed = progress.calls + 1, next_seed(progress.seed)
-        if self._sums and progress.calls % self._accumulate == 0:
+        self._summed += bool(self._sums)
+        if self._summed == self._accumulate:
             self._update(bool(outputs[FINITE]), numbers[LEARNING_RATE])
         return float(outputs[LOSS].item())
 
@@ -179,23 +170,19 @@ class Step:
         if tensor is None or not shape or tensor.shape[:1] in ((), shape[:1], (DYNAMIC,)):
             return array
         rows = self.rows
-        return (
-            _Rows(np.asarray(array), rows.start, tensor.shape[0])
-            if shape[0] == rows.stop - rows.start
-            else array
-        )
+        is_own = shape[0] == rows.stop - rows.start
+        return _Rows(np.asarray(array), rows.start, tensor.shape[0]) if is_own else array
 
     def _update(self, is_finite: bool, rate: float) -> None:
         progress, updater, held = self._progress, self._updater, self._session.held
         updater.hold(held, self._shared)
         if is_finite or not self._scales:
-            own = {
-                rank: {name: each[name] for name in self._sums if name in each} for rank, each in held.items()
+            feeds = {
+                rank: {name: own[name] for name in self._sums if name in own} for rank, own in held.items()
             }
-            where = updater.manifest.inputs[LEARNING_RATE].layout.mesh
-            updater.run_shards(
-                {r: own[r] | ({LEARNING_RATE: np.array(rate)} if r in where else {}) for r in own}
-            )
+            for rank in filter(updater.manifest.inputs[LEARNING_RATE].layout.mesh.contains, feeds):
+                feeds[rank][LEARNING_RATE] = np.array(rate, np.float64)
+            updater.run_shards(feeds)
         if self._scales:
             progress.good_updates = (progress.good_updates + 1) % _SCALE_PATIENCE if is_finite else 0
             progress.loss_scale *= 0.5 if not is_finite else 1 if progress.good_updates else 2
@@ -203,7 +190,7 @@ class Step:
 
     def _restart(self) -> None:
         """Give the accumulating session the latest parameters, and sums of zero."""
-        held: Shards = self._updater.held
+        held, self._summed = self._updater.held, 0
         for name in self._sums:
             tensor, layout = self.plan.manifest.inputs[name]
             for rank in (rank for rank in held if rank in layout.mesh):
@@ -219,10 +206,8 @@ class Step:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint of the layer, the optimizer and its schedule."""
-        if self.calls % self._accumulate:
-            raise RunError(
-                f"gradients are being accumulated: save after a multiple of {self._accumulate} calls"
-            )
+        if self._summed:
+            raise RunError("gradients are being accumulated: save once an update has been made")
         schedule = self._training.optimizer._learning_rate
         notes = {"schedule": schedule.state_dict() if hasattr(schedule, "state_dict") else None}
         self._updater.save(path, notes | {"progress": asdict(self._progress)})
@@ -233,7 +218,8 @@ class Step:
         self._restart()
         if isinstance(notes, dict) and "progress" in notes:
             saved = _Progress(**notes["progress"])
-            self._progress = saved if self._scales else replace(saved, loss_scale=1.0)
+            keeps_scale = self._scales and saved.loss_scale != 1
+            self._progress = saved if keeps_scale else replace(saved, loss_scale=self._progress.loss_scale)
             if notes["schedule"] and hasattr(schedule, "set_state_dict"):
                 schedule.set_state_dict(notes["schedule"])
 
@@ -260,57 +246,5 @@ class _Rows(Stored):
         return self.load()[(slice(first.start - self._start, first.stop - self._start), *rest)]
 
 
-def _only_matches(pattern: str, names: Any, program: Block) -> bool:
-    """Whether a pattern matches some of `names`, but no input of a program."""
-    return any(fnmatchcase(name, pattern) for name in names) and not any(
-        fnmatchcase(name, pattern) for name in program.inputs()
-    )
-
-
-def _with_sums_laid_out(program: Block, sums: list[str]) -> Block:
-    inputs = program.inputs()
-    layouts = {
-        name: port(inputs[name.removesuffix(GRADIENT)]).layout
-        for name in sums
-        if not port(inputs[name]).layout
-    }
-    return annotate_graph(program, program.mesh, {name: layout for name, layout in layouts.items() if layout})
-
-
-def _planned(program: Block, layouts: Mapping[str, LayoutLike], like: Plan) -> Plan:
-    """A program that serves another, and so must have all its ranks."""
-    builder, everyone = NodeBuilder(), Mesh(like.ranks)
-    builder.nodes.append(Node(SHADOW_OUTPUT, [builder.full((), 0, "int64")], [], {"output_name": _PRESENT}))
-    program = replace(program, nodes=[*program.nodes, *builder.nodes])
-    mesh = like.propagated.mesh or everyone
-    layouts = {**layouts, _PRESENT: Layout.replicated(everyone, 0)}
-    return partition(write(annotate_graph(program, mesh, layouts)), like.cost)
-
-
-_PRESENT = "distir.present"
-
-
-def _session(plan: Plan, weights: Mapping[str, Any] | None = None) -> Session:
-    return Session(plan, weights, backend="mpi" if is_in_job() else "sim", kernels="paddle")
-
-
-def _started(plan: Plan, traced: Traced, seed: int) -> Session:
-    """A session with its first state. Of what has no value yet, each rank makes only its own shards."""
-    shards, names = Shards(), list(traced.startup.outputs())
-    if names:
-        layouts = {name: plan.manifest.inputs[name].layout for name in names}
-        with _session(_planned(traced.startup, layouts, plan)) as startup:
-            shards = startup.run_shards({}, seed=seed)
-    session = _session(plan, {name: _agreed(name, tensor) for name, tensor in traced.given.items()})
-    session.hold(shards, names)
-    return session
-
-
-def _agreed(name: str, tensor: Any) -> Array:
-    """The first process's values, since each may have drawn its own."""
-    array = np.array(checked(name, tensor, _type_of(tensor)), order="C")
-    if is_in_job():
-        from mpi4py import MPI
-
-        MPI.COMM_WORLD.Bcast(array.reshape(-1).view(np.uint8))
-    return array
+def _matches(pattern: str, names: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for name in names)

@@ -40,7 +40,7 @@ class _Legalizer:
         return replace(block, nodes=nodes, yields=[self._same.get(value, value) for value in block.yields])
 
     def _comm(self, node: Node) -> list[Node]:
-        group = node.attrs.get("group") or (self.rank, node.attrs.get("peer"))
+        group = node.attrs.get("group") or (self.rank, node.attrs["peer"])
         if self.rank not in group:
             raise CompileError(
                 f"rank {self.rank} is not in the group {list(group)} of {node.name}", node.location

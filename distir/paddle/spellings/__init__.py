@@ -4,8 +4,8 @@
 own runtime is quicker without, so only a program that leaves for Paddle gets them.
 """
 
-from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import repeat, zip_longest
 from typing import Any
 
 from distir.convert.legalize import PADDLE, legalize
@@ -21,41 +21,25 @@ from distir.ops.prim.random import random_key
 from distir.ops.registry import lookup
 from distir.paddle.spellings.arithmetic import ARITHMETIC
 from distir.paddle.spellings.indexing import INDEXING
-from distir.paddle.spellings.shapes import SHAPES, cast, constant, spelt_reshape
+from distir.paddle.spellings.shapes import SHAPES, Spelling, cast, constant, spelt_reshape
 
-Spelling = Callable[..., Any]
-"""Is called as an expansion is, on one rank's values. It gives None if the op may stay."""
-
-
-def _einsum_grad(b: NodeBuilder, operands: list[Value], _: Any, grad: Value, *, equation: str) -> tuple[Any]:
-    """Paddle's gradient reads caches of the forward op, for which distir passes the operands themselves."""
-    results = [Value(grad.tensor), *([Value(x.tensor) for x in operands] for _ in range(2))]
-    gradients = [Value(x.tensor) for x in operands]
-    b.nodes.append(Node("pd_op.einsum", [operands], results, {"equation": equation}))  # type: ignore[arg-type]
-    b.nodes.append(
-        Node("pd_op.einsum_grad", [results[2], results[1], grad], [gradients], {"equation": equation})
-    )  # type: ignore[list-item]
-    return (gradients,)
-
-
-_SPELLINGS: Mapping[str, Spelling] = {**SHAPES, **INDEXING, **ARITHMETIC, "pd_op.einsum_grad": _einsum_grad}
+_SPELLINGS = SHAPES | INDEXING | ARITHMETIC
 
 
 def spelt(program: Block) -> Block:
     """A rank's program with only Paddle's ops and `comm` ops."""
-    first, second = _Speller(), _Speller()
-    program = first.block(program, in_loop=False)
-    program = legalize(replace(program, nodes=[*first.keys.values(), *program.nodes]), PADDLE)
+    speller = _Speller(is_final=False)
+    program = speller.block(program, in_loop=False)
+    program = legalize(replace(program, nodes=[*speller.keys.values(), *program.nodes]), PADDLE)
     # Legalizing gives a reshape the attribute `shard`, and spelling that makes `prim` ops again.
-    second.is_final = True
-    return legalize(second.block(program, in_loop=False), PADDLE)
+    return legalize(_Speller(is_final=True).block(program, in_loop=False), PADDLE)
 
 
 class _Speller:
-    def __init__(self) -> None:
+    def __init__(self, is_final: bool) -> None:
         self.keys: dict[int, Node] = {}
         """The input for each salt."""
-        self.is_final = False
+        self._is_final = is_final
         self._same: dict[Value, Value] = {}
         self._makers: dict[Value, Node] = {}
         self._stand_ins: set[Value] = set()
@@ -68,11 +52,8 @@ class _Speller:
     def _node(self, node: Node, in_loop: bool) -> list[Node]:
         node = renamed(node, self._same)
         if node.blocks:
-            return [
-                replace(
-                    node, blocks=[self.block(each, in_loop or node.name in LOOPS) for each in node.blocks]
-                )
-            ]
+            repeats = in_loop or node.name in LOOPS
+            return [replace(node, blocks=[self.block(each, repeats) for each in node.blocks])]
         builder = NodeBuilder()
         try:
             made = self._spell(node, builder, in_loop)
@@ -84,14 +65,9 @@ class _Speller:
             self._makers.update(dict.fromkeys(leaves(node.results), node))
             return [node]
         pairs = [
-            (
-                old,
-                cast(builder, new, old.dtype)
-                if new
-                else builder.full([max(n, 0) for n in old.shape], 0, old.dtype),
-            )
-            for slot, each in zip(node.results, [*made, *[None] * len(node.results)])
-            for old, new in zip(leaves([slot]), leaves([each]) or [None])
+            (old, _declared(builder, new, old))
+            for slot, each in zip_longest(node.results, made[: len(node.results)])
+            for old, new in zip(leaves([slot]), leaves([each]) or repeat(None))
         ]
         nodes = pruned(builder.nodes, [new for _, new in pairs], lambda each: bool(each.results))
         nodes = [
@@ -117,7 +93,7 @@ class _Speller:
         """What stands for each of a node's results, or None if the node stays."""
         if node.name == "pd_op.reshape" and "shard" in node.attrs:
             spelling: Spelling | None = spelt_reshape
-        elif self.is_final and not node.name.startswith("prim."):
+        elif self._is_final and not node.name.startswith("prim."):
             return None
         elif node.name == "prim.random_key":
             return (self._key(node, builder, in_loop),)
@@ -143,7 +119,7 @@ class _Speller:
         return made if isinstance(made, tuple) else (made,)
 
     def _differs(self, node: Node, entry: OpDef) -> bool:
-        return entry.own_kernel_only or self._lacks_by_products(node, entry)
+        return entry.own_kernel_only or node.name.startswith("prim.") or self._lacks_by_products(node, entry)
 
     def _lacks_by_products(self, node: Node, entry: OpDef) -> bool:
         """distir's gradients read no by-product, and so may be handed a blank one, or another shard's."""
@@ -163,9 +139,9 @@ class _Speller:
 
     def _key(self, node: Node, builder: NodeBuilder, in_loop: bool) -> Value:
         """A key from the op's own seed is a constant, and any other an input."""
-        (seed,), attrs = (
-            node.operands,
-            {key: node.attrs[key] for key in ("seed", "fix_seed") if key in node.attrs},
+        seed, attrs = (
+            node.operands[0],
+            {key: node.attrs[key] for key in node.attrs.keys() & {"seed", "fix_seed"}},
         )
         if isinstance(seed, Value):
             if seed.tensor.value is None:
@@ -178,6 +154,13 @@ class _Speller:
         salt = node.attrs.get("salt", 0)
         made = Node(DATA, [], [Value(Tensor((2,), "int64"))], {"name": f"{KEY_PREFIX}{salt}"})
         return leaves(self.keys.setdefault(salt, made).results)[0]
+
+
+def _declared(builder: NodeBuilder, new: Value | None, old: Value) -> Value:
+    """What stands for a result, in its dtype. A by-product that nothing stands for is blank."""
+    return (
+        cast(builder, new, old.dtype) if new else builder.full([max(n, 0) for n in old.shape], 0, old.dtype)
+    )
 
 
 def _may_draw(node: Node, entry: OpDef) -> bool:

@@ -1,18 +1,18 @@
-"""The random, fused and attention ops of `prim` in simpler ones. Attention holds all of a rank's scores."""
+"""Random draws, attention, scans and fused ops in simpler ops. Attention holds all of a rank's scores."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from distir.graph.nodes import Value, leaves
+from distir.graph.nodes import Node, Value, leaves
 from distir.layout import DYNAMIC, Shape
 from distir.ops.builder import NodeBuilder
 from distir.ops.kernel_helpers import working_dtype
 from distir.ops.prim.attention import divisor
 from distir.ops.prim.random import LAST_SHIFT, MIXING
 from distir.ops.tracing import Term, Traced, along
-from distir.paddle.spellings.shapes import cast, constant, cut, joined, scalar, shaped, sizes_of
+from distir.paddle.spellings.shapes import Spelling, cast, constant, cut, joined, scalar, shaped, sizes_of
 
 
 def _signed(number: int) -> int:
@@ -54,11 +54,10 @@ def _random(
         raise ValueError("Paddle lacks the quantiles of Poisson's distribution")
     bits, step = (b.op("prim.row", key, index=at) for at in (0, 1))
     odd = b.op("bitwise_or", step, scalar(b, 1))
-    for place in places or [None]:
-        if place:
-            rows = b.op("prim.expand_dims", bits, axes=(bits.ndim,))
-            bits = b.op("prim.add", rows, b.op("prim.multiply", place, odd))
-        bits = _mixed(b, bits)
+    for place in places or ():
+        rows = b.op("prim.expand_dims", bits, axes=(bits.ndim,))
+        bits = _mixed(b, b.op("prim.add", rows, b.op("prim.multiply", place, odd)))
+    bits = bits if places else _mixed(b, bits)
     drawn = _shares(b, bits, dtype)
     if distribution == "normal":
         turn = _shares(b, _mixed(b, b.op("prim.add", bits, step)), dtype)
@@ -262,7 +261,17 @@ def _blockwise(
     return tuple(together(at, list(parts)) for at, parts in enumerate(zip(*each)))
 
 
-ARITHMETIC = {
+def _einsum_grad(b: NodeBuilder, operands: list[Value], _: Any, grad: Value, *, equation: str) -> list[Value]:
+    """Paddle's gradient reads caches of the forward op, for which distir passes the operands themselves."""
+    caches, shapes, gradients = ([Value(x.tensor) for x in operands] for _ in range(3))
+    attrs = {"equation": equation}
+    b.nodes.append(Node("pd_op.einsum", [operands], [Value(grad.tensor), caches, shapes], attrs))
+    b.nodes.append(Node("pd_op.einsum_grad", [shapes, caches, grad], [gradients], attrs))
+    return gradients
+
+
+ARITHMETIC: dict[str, Spelling] = {
+    "pd_op.einsum_grad": _einsum_grad,
     "pd_op.cumsum": _cumsum,
     "pd_op.cumprod": _cumprod,
     "prim.random": _random,

@@ -9,7 +9,7 @@ from distir.ops.builder import NodeBuilder
 from distir.ops.kernel_helpers import working_dtype
 from distir.ops.prim.gather import ALONG, POINTS
 from distir.ops.rule_helpers import axis_of
-from distir.paddle.spellings.shapes import cast, cut, filled, joined, scalar, sizes_of, zero_of
+from distir.paddle.spellings.shapes import Spelling, cast, cut, filled, joined, scalar, sizes_of, zero_of
 
 
 class _Address(NamedTuple):
@@ -169,4 +169,4 @@ def _spread(
     return _put(b, zeros, index, updates, places, extents, mode=mode, axis=axis, ignored=ignored)
 
 
-INDEXING = {"prim.take": _take, "prim.put": _put, "prim.spread": _spread}
+INDEXING: dict[str, Spelling] = {"prim.take": _take, "prim.put": _put, "prim.spread": _spread}

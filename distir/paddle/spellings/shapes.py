@@ -13,6 +13,8 @@ from distir.ops.kernel_helpers import working_dtype
 from distir.ops.prim.splice import replaced
 from distir.planning.splice import Run
 
+Spelling = Callable[..., Any]
+"""Is called as an expansion is, on one rank's values. It gives None if the op may stay."""
 Size = int | Value
 _MOST_SLICES = 32
 """A splice of more pieces than this is a selection by index."""
@@ -310,7 +312,7 @@ def spelt_reshape(b: NodeBuilder, x: Value, shape: Value | list[Value], *, shard
     return shaped(b, "reshape", x, sizes)
 
 
-SHAPES = {
+SHAPES: dict[str, Spelling] = {
     "prim.row": _row,
     "prim.extent": _extent,
     "prim.chunk": _chunk,
