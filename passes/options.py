@@ -5,6 +5,7 @@ import re
 from abc import ABC
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from xdsl.passes import ModulePass
@@ -42,6 +43,11 @@ class Schedule(NamedTuple):
 
     name: str = ONE_F_ONE_B
     chunks: int = 1
+
+    @property
+    def waits_for_transfers(self) -> bool:
+        """Whether so few micro-batches are in flight that a stage has nothing to do while one travels."""
+        return self.chunks == 1 and self.name != INTERLEAVED
 
     def __str__(self) -> str:
         return self.name if self == as_schedule(self.name) else f"{self.name}:{self.chunks}"
@@ -94,6 +100,17 @@ class Choice(NamedTuple):
     micro_batches: int = 1
     schedule: Schedule = Schedule()
 
+    @property
+    def stage_count(self) -> int:
+        """How many meshes the pipeline has."""
+        if isinstance(self.stages, int):
+            return self.stages
+        count, spare = divmod(len(self.stages), self.schedule.chunks)
+        if spare:
+            cause = f"{self.schedule} needs {self.schedule.chunks} names for each stage"
+            raise CompileError(f"{cause}, but there are {len(self.stages)} in all")
+        return count
+
     def options(self) -> dict[str, str | int]:
         """The options, by their names in Python, that make the same choice."""
         found: dict[str, str | int] = {}
@@ -104,6 +121,17 @@ class Choice(NamedTuple):
         return found | (
             {SCHEDULE: str(self.schedule)} if self.stages != 1 or self.schedule != Schedule() else {}
         )
+
+
+class Residency(Enum):
+    """How long gathered weights, and gradients that are not reduced, stay on a rank."""
+
+    STEP = auto()
+    """Weights are gathered and gradients reduced once a step."""
+    MACHINE = auto()
+    """So it is across machines. Within one, it is done for each micro-batch."""
+    USE = auto()
+    """All of it is done for each micro-batch."""
 
 
 class Stages(NamedTuple):
@@ -136,6 +164,8 @@ class Options:
     progress: Progress = field(default_factory=lambda: lambda *_: None)
     pipeline: Stages | None = None
     """The stages into which the plan for the first one's mesh is cut. They follow from a `Choice`."""
+    residency: Residency | None = None
+    """The residency that promises most, and so is tried first."""
 
     def scheduling(
         self, stages: StagesLike | None, micro_batches: object, schedule: object, recompute: object

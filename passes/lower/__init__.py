@@ -10,10 +10,8 @@ from distir.convert.from_xdsl import read
 from distir.convert.legalize import default_target, legalize
 from distir.convert.to_xdsl import rewrite
 from distir.errors import CompileError
-from distir.graph.nodes import Block
 
 from ..options import MEMORY, stored_cost, stored_size
-from ..usual_sizes import as_priced
 from ..verify import verify_layouts
 from .rank import Lowering, meshes_of, ranks_of
 

@@ -10,9 +10,8 @@ from distir.arguments import as_integer
 from distir.convert.legalize import default_target, legalize
 from distir.convert.to_xdsl import write
 from distir.errors import CompileError
-from distir.graph.nodes import UPSTREAM_DIALECTS, Block, Node, leaves, port
-from distir.graph.phases import opened
-from distir.layout import DYNAMIC, Tensor
+from distir.graph.nodes import UPSTREAM_DIALECTS, Block, Node, port
+from distir.layout import Tensor
 from distir.planning.cost import CostModel
 from distir.runtime.manifest import Manifest, Port
 from distir.support import paused_gc
@@ -23,7 +22,6 @@ from ..lower.rank import meshes_of, ranks_of
 from ..options import BUCKET, Choice
 from ..schedule import Scheduler
 from ..timeline import Timeline
-from ..timeline.meter import Meter
 from ..usual_sizes import as_priced
 from .report import Load, Report, traffic_of
 from .templates import Templates

@@ -14,7 +14,7 @@ from distir.graph.nodes import Block, port
 
 from ..canonicalize import canonicalize
 from ..canonicalize.merged_dims import parted_forms
-from ..options import AUTO_INPUTS, Choice, Options, SearchPass, cost_settings
+from ..options import AUTO_INPUTS, Choice, Options, Residency, SearchPass, cost_settings
 from ..plan import Plan
 from .compare_forms import quickest_form
 from .loops import flattened
@@ -42,7 +42,9 @@ def propagate(program: Block, options: Options) -> Plan:
         return first_to_fit(program, refusal, partial(_plan_of, program, options))
 
 
-def _plan_of(program: Block, options: Options, choice: Choice, rows: "Rows | None") -> Plan:
+def _plan_of(
+    program: Block, options: Options, choice: Choice, rows: "Rows | None", residency: Residency | None
+) -> Plan:
     """The best plan of a canonical program under one choice."""
     from ..schedule.micro_batch import micro_batch
     from .stages import on_mesh, stages_of
@@ -50,7 +52,9 @@ def _plan_of(program: Block, options: Options, choice: Choice, rows: "Rows | Non
     cut = micro_batch(replace(program, mesh=choice.mesh or program.mesh), choice.micro_batches, rows)
     if pipeline := stages_of(cut, choice):
         cut = on_mesh(cut, pipeline.meshes[0])
-    plan = _quickest_form(cut, replace(options, pipeline=pipeline, schedule=choice.schedule))
+    plan = _quickest_form(
+        cut, replace(options, pipeline=pipeline, schedule=choice.schedule, residency=residency)
+    )
     plan.source, plan.choice = program, choice
     return plan
 

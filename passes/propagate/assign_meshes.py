@@ -1,10 +1,14 @@
 """Decides the mesh on which each op runs, and which values are local to a rank."""
 
+import itertools
+from collections.abc import Container
+
 from distir.errors import CompileError
 from distir.graph.control_flow import ControlFlow
 from distir.graph.nodes import (
     FROM_LOCAL,
     OUTPUT_NAMES,
+    SHARD_TENSOR,
     TO_LOCAL,
     Block,
     Node,
@@ -17,6 +21,9 @@ from distir.graph.nodes import (
 from distir.layout import Mesh
 from distir.layout.mesh import enclosing
 from distir.ops.registry import lookup
+
+from ..flow import Flow, may_train
+from ..layers import all_layers
 
 
 class MeshAssignment:
@@ -33,9 +40,13 @@ class MeshAssignment:
         self._collect(program)
         if any(node.name == TO_LOCAL for node in self._nodes):
             self._mark_local(program)
-        # Forward first: an op stays where its operands are until the user moves them.
-        while self._forward() or self._backward():
-            pass
+        given = dict(self.mesh), dict(self.home)
+        self._spread()
+        if gradients := self._stages_of_gradients(program, given[0]):
+            self.mesh, self.home = given
+            for node, mesh in gradients.items():
+                self._put(node, mesh)
+            self._spread()
         default = program.mesh or next(iter(self.mesh.values()), None)
         if default is None:
             raise CompileError("the program has no sharding annotation: give a mesh and some placements")
@@ -44,6 +55,24 @@ class MeshAssignment:
                 self._put(node, default)
         self.default = default
         self._widen_control_flow(program)
+
+    def _spread(self) -> None:
+        # Forward first: an op stays where its operands are until the user moves them.
+        while self._forward() or self._backward():
+            pass
+
+    def _stages_of_gradients(self, program: Block, given: Container[Node]) -> dict[Node, Mesh]:
+        """The mesh of each op that depends on the data, where only the forward pass was given its stages."""
+        if len(set(self.mesh.values())) < 2 or self.local or not may_train(program.nodes):
+            return {}
+        flow = Flow(program.nodes)
+        is_placed = (node in given and node.name not in (SHARD_TENSOR, *OUTPUT_NAMES) for node in flow.later)
+        if any(is_placed) or not all(node in self.mesh for node in flow.forward):
+            return {}
+        runs = [list(run) for _, run in itertools.groupby(flow.forward, self.mesh.get)]
+        forward = {node: at for at, run in enumerate(runs) for node in run}
+        layers = all_layers(flow, forward, lambda value: value.tensor.nbytes) if runs[1:] else {}
+        return {node: self.mesh[runs[at][0]] for node, at in layers.items() if node not in given}
 
     def _collect(self, block: Block) -> None:
         for node in block.nodes:

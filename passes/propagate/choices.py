@@ -3,15 +3,17 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from distir.errors import CompileError
 from distir.graph.nodes import Block
 from distir.layout import DYNAMIC, Mesh
-from distir.planning.cost import Channel
+from distir.layout.tensor import NOMINAL_EXTENT, nominal
+from distir.planning.cost import Channel, CostModel
 from distir.planning.topology import Summary, summarize
 
-from ..flow import may_train
-from ..options import INTERLEAVED, ZERO_BUBBLE, Choice, Options, Schedule
+from ..flow import Flow, may_train
+from ..options import INTERLEAVED, ZERO_BUBBLE, Choice, Options, Residency, Schedule
 from ..plan import Plan
 from ..schedule.micro_batch import batch_of
 from ..schedule.rows import Rows
@@ -19,48 +21,55 @@ from ..usual_sizes import at_usual_sizes, usual_shapes
 from .estimate import Division, Estimate, Formula, Profile
 from .memory_bound import DoesNotFit
 from .stages import meshes_in
+from .weights import SMALL_PROGRAM
 
-EFFORT = 14_000
+EFFORT = 56_000
 """How many nodes may be planned, over all choices. One is planned whatever its size."""
-MOST_PLANNED = 8
+MOST_PLANNED = 6
 MOST_REFUSALS = 4
 """How many more choices are planned while none fits."""
 DOUBT = 1.1
-"""A choice is not planned if its estimate is this many times the best plan's time."""
+"""By what factor the formula may overrate a small program's time, where fusion and latency count for much."""
 CHUNKS = (2, 3, 4, 6, 8)
 MOST_MICRO_BATCHES = 1024
 
+Planning = Callable[[Choice, Rows | None, Residency | None], Plan]
+"""Makes the plan of one choice."""
 
-def best_choice(program: Block, options: Options, planned: Callable[[Choice, Rows | None], Plan]) -> Plan:
-    """The quickest plan over what the options leave open. `planned` makes the plan of one choice."""
-    rows = None if options.micro_batches == 1 else batch_of(program)
-    ranked = _Choices(program, options, rows).ranked()
-    most = max(1, min(MOST_PLANNED, EFFORT // len(program.nodes)))
+
+def best_choice(program: Block, options: Options, planned: Planning) -> Plan:
+    """The quickest plan over what the options leave open."""
+    rows = batch_of(program)
+    choices = _Choices(program, options, rows)
+    ranked, most = choices.ranked(), max(1, min(MOST_PLANNED, EFFORT // len(program.nodes)))
+    doubt = DOUBT if len(program.nodes) <= SMALL_PROGRAM else 1.01**-1
     best: Plan | None = None
     errors: list[CompileError] = []
     for at, (choice, seconds) in enumerate(ranked):
-        if at >= most + (0 if best else MOST_REFUSALS) or (best and seconds > DOUBT * best.report.seconds):
+        if at >= most + (0 if best else MOST_REFUSALS) or (best and seconds > doubt * best.report.seconds):
             break
         options.progress(choice, at, min(max(most, at + 1), len(ranked)))
         try:
-            plan = planned(choice, rows)
+            plan = planned(choice, rows, choices.residency(choice))
         except CompileError as error:
             errors.append(error)
-            continue
-        best = best if best and best.report.seconds <= plan.report.seconds else plan
+            if seconds == math.inf and at + 1 >= most:  # the formula sees no hope in the others either
+                break
+        else:
+            best = best if best and best.report.seconds <= plan.report.seconds else plan
     if best is None:
         refusals = [error for error in errors if isinstance(error, DoesNotFit)]
         raise min(refusals, key=lambda error: error.least_peak) if refusals else errors[0]
     return best
 
 
-def first_to_fit(program: Block, refusal: DoesNotFit, planned: Callable[[Choice, Rows | None], Plan]) -> Plan:
+def first_to_fit(program: Block, refusal: DoesNotFit, planned: Planning) -> Plan:
     """A plan for a training step that does not fit as a whole, in as few micro-batches as will do."""
     rows = batch_of(program) if may_train(program.nodes) else None
     counts = divisors(rows.count)[1:] if rows and rows.count != DYNAMIC else []
     for count in counts[:: -(-len(counts) // MOST_REFUSALS) or 1]:
         try:
-            return planned(Choice(micro_batches=count), rows)
+            return planned(Choice(micro_batches=count), rows, None)
         except DoesNotFit as error:
             refusal = min(refusal, error, key=lambda each: each.least_peak)
     raise refusal
@@ -73,96 +82,125 @@ def divisors(number: int) -> list[int]:
 
 
 class _Choices:
+    """The choices that the options allow, and what the formula makes of each."""
+
     def __init__(self, program: Block, options: Options, rows: Rows | None) -> None:
         self._options, self._meshes = options, meshes_in(program)
         shapes = usual_shapes(program, options.size)
         self._program = at_usual_sizes(program, shapes) if shapes else program
-        self._rows, self._is_cut = 1, rows is not None
+        self._rows = 1
         if rows is not None:
             name = next(name for name, node in program.inputs().items() if rows.seed in node.results)
             count = shapes[name][rows.dim] if name in shapes else rows.count
-            self._rows = MOST_MICRO_BATCHES if count == DYNAMIC else count
+            self._rows = NOMINAL_EXTENT if count == DYNAMIC else max(count, 1)
+        elif data := Flow(self._program.nodes).data:
+            self._rows = nominal(data[0].shape)[0] or 1
+        self._is_cut = rows is not None
+        # The formula is for one mesh, which is given or is the cluster's.
+        self._has_formula = len(self._meshes) == 1 or (
+            not self._meshes and options.auto and bool(options.cluster)
+        )
 
     def ranked(self) -> list[tuple[Choice, float]]:
         """The choices, each with its estimate, the most promising first."""
-        options = self._options
-        is_settled = self._meshes and options.micro_batches and (options.schedule or not options.auto)
-        if is_settled or len(self._meshes) > 1 or not (self._meshes or (options.cluster and options.auto)):
-            return self._on_given_stages()
-        cluster = self._summary()
-        cost = options.cluster.cost(options.cost) if options.cluster else options.cost
-        profile = Profile(self._program, self._rows, replace(cost, flops=cluster.flops, topology=None))
-        memory = min(filter(None, [options.memory, cluster.memory]), default=math.inf)
-        estimates: dict[Choice, tuple[float, int]] = {}
-        for division in self._divisions(profile, cluster):
-            estimate = Formula(profile, cluster, cost, memory, division).estimate()
+        if not self._has_formula:
+            return [(choice, 0.0) for choice in self._on_given_stages()]
+        ranks: dict[Choice, tuple[float, int]] = {}
+        for division in self._divisions():
+            seconds, residency = self._estimate(division)
             # Where nothing seems to fit, small micro-batches and wide axes have the best hope.
-            rank = (
-                estimate.seconds,
-                -division.micro_batches * division.width if estimate.seconds == math.inf else 0,
-            )
-            choice = self._choice(division, estimate, cluster)
-            estimates[choice] = min(estimates.get(choice, rank), rank)
-        if not estimates:
-            raise CompileError(f"{self._stage_count()} stages do not divide {self._size(cluster)} devices")
-        return [(choice, estimates[choice][0]) for choice in sorted(estimates, key=estimates.__getitem__)]
+            rank = seconds, -division.micro_batches * division.width if seconds == math.inf else 0
+            if (choice := self._choice(division, residency)) not in ranks or rank < ranks[choice]:
+                ranks.pop(choice, None)  # an equal mesh may have other names
+                ranks[choice] = rank
+        return [(choice, ranks[choice][0]) for choice in sorted(ranks, key=ranks.__getitem__)]
 
-    def _on_given_stages(self) -> list[tuple[Choice, float]]:
-        options, counts = self._options, divisors(self._rows)
-        wanted = [len(self._meshes) * factor for factor in (4, 8, 2, 1)]
-        nearest = [min(counts, key=lambda count: abs(math.log(count / each))) for each in wanted]
+    def residency(self, choice: Choice) -> Residency | None:
+        """How a choice best holds its weights. It follows from the choice alone, so that the options that
+        spell a choice give the same plan."""
+        if not self._has_formula:
+            return None
+        mesh, stages = choice.mesh or self._meshes[0], choice.stage_count
+        divisions = [
+            Division(stages, replicas, width, along_sequence, choice.micro_batches, choice.schedule)
+            for replicas, width, along_sequence in self._axes(mesh.size // stages, mesh)
+        ]
+        return min(map(self._estimate, divisions), key=lambda estimate: estimate.seconds).residency
+
+    def _on_given_stages(self) -> list[Choice]:
+        options, counts = self._options, divisors(self._rows if self._is_cut else 1)
+        wanted = [len(self._meshes) * factor for factor in (4, 8, 2, 1) if self._meshes]
+        nearest = [min(counts, key=lambda count: abs(math.log(count / each))) for each in wanted] or [1]
         return [
-            (Choice(None, options.stages or 1, count, options.schedule or Schedule()), 0.0)
+            Choice(None, options.stages or 1, count, options.schedule or Schedule())
             for count in ([options.micro_batches] if options.micro_batches else dict.fromkeys(nearest))
         ]
 
-    def _summary(self) -> Summary:
+    @cached_property
+    def _cluster(self) -> Summary:
         cost = self._options.cost
         if self._options.cluster:
             return summarize(self._options.cluster, cost)
         link = Channel(cost.latency, cost.bandwidth)
         return Summary(1, self._meshes[0].size, cost.flops, None, link, link)
 
-    def _size(self, cluster: Summary) -> int:
-        return self._meshes[0].size if self._meshes else cluster.machines * cluster.devices
+    @cached_property
+    def _cost(self) -> CostModel:
+        cluster, cost = self._options.cluster, self._options.cost
+        return replace(cluster.cost(cost) if cluster else cost, flops=self._cluster.flops, topology=None)
 
-    def _stage_count(self) -> int | None:
-        stages, schedule = self._options.stages, self._options.schedule or Schedule()
-        return max(1, len(stages) // schedule.chunks) if isinstance(stages, tuple) else stages
+    @cached_property
+    def _profile(self) -> Profile:
+        return Profile(self._program, self._rows, self._cost)
 
-    def _divisions(self, profile: Profile, cluster: Summary) -> Iterator[Division]:
-        size, options = self._size(cluster), self._options
-        # A mesh that is given is cut into stages only at the user's word.
-        stage_count = self._stage_count() or (1 if self._meshes else None)
-        for stages in divisors(size):
-            if stages != stage_count if stage_count else stages > min(profile.layers, self._rows):
-                continue
-            for width in divisors(size // stages):
-                replicas = size // stages // width
-                counts = divisors(-(-self._rows // replicas)) if self._is_cut else [1]
-                for along_sequence in {False, 1 < width <= profile.sequence}:
-                    for trips in [options.micro_batches] if options.micro_batches else counts:
-                        for schedule in self._schedules(stages, trips, profile):
-                            if options.micro_batches or trips <= MOST_MICRO_BATCHES:
-                                yield Division(stages, replicas, width, along_sequence, trips, schedule)
+    def _estimate(self, division: Division) -> Estimate:
+        memory = min(filter(None, [self._options.memory, self._cluster.memory]), default=math.inf)
+        return Formula(self._profile, self._cluster, self._cost, memory, division).estimate()
 
-    def _schedules(self, stages: int, trips: int, profile: Profile) -> Sequence[Schedule]:
-        given = self._options.schedule
-        if given or stages == 1 or trips == 1:
-            is_possible = stages * (given or Schedule()).chunks <= profile.layers or self._stage_count()
-            return [given or Schedule()] if is_possible or stages == 1 else []
-        counts = (
-            []
-            if isinstance(self._options.stages, tuple)
-            else [n for n in CHUNKS if n * stages <= profile.layers]
-        )
-        plain = [Schedule(), *(Schedule(INTERLEAVED, count) for count in (1, *counts))]
-        return plain + [Schedule(ZERO_BUBBLE, count) for count in (1, *counts) if profile.is_training]
+    def _divisions(self) -> Iterator[Division]:
+        options, mesh = self._options, next(iter(self._meshes), None)
+        size = mesh.size if mesh else self._cluster.machines * self._cluster.devices
+        if options.stages or mesh:  # a mesh that is given is cut into stages only at the user's word
+            counts = [Choice(None, options.stages or 1, 1, options.schedule or Schedule()).stage_count]
+            if (mesh.shape[0] if mesh else size) % counts[0]:
+                whole = (
+                    f"the mesh's first axis, {mesh.axis_name(0)}={mesh.shape[0]}"
+                    if mesh
+                    else f"{size} devices"
+                )
+                raise CompileError(f"{counts[0]} stages do not divide {whole}")
+        else:
+            most = self._profile.layers // (options.schedule or Schedule()).chunks
+            counts = [count for count in divisors(size) if count == 1 or count <= most]
+        for stages in counts:
+            for replicas, width, along_sequence in self._axes(size // stages, mesh):
+                possible = divisors(-(-self._rows // replicas)) if self._is_cut else [1]
+                usual = [count for count in possible if count <= MOST_MICRO_BATCHES]
+                for trips in [options.micro_batches] if options.micro_batches else usual:
+                    for schedule in self._schedules(stages, trips):
+                        yield Division(stages, replicas, width, along_sequence, trips, schedule)
 
-    def _choice(self, division: Division, estimate: Estimate, cluster: Summary) -> Choice:
+    def _axes(self, size: int, mesh: Mesh | None) -> Iterator[tuple[int, int, bool]]:
+        """The ways to use a stage's ranks. Of a mesh that is given, the last axes are the width."""
+        for width in divisors(size):
+            if mesh is None or width in (size, *(math.prod(mesh.shape[at:]) for at in range(mesh.ndim + 1))):
+                yield size // width, width, False
+                if 1 < width <= self._profile.sequence:
+                    yield size // width, width, True
+
+    def _schedules(self, stages: int, trips: int) -> Sequence[Schedule]:
+        options, profile = self._options, self._profile
+        if options.schedule or stages == 1 or trips == 1 or (options.micro_batches and not options.auto):
+            return [options.schedule or Schedule()]
+        is_named = isinstance(options.stages, tuple)
+        counts = [1, *(count for count in CHUNKS if count * stages <= profile.layers and not is_named)]
+        names = [INTERLEAVED, ZERO_BUBBLE] if profile.is_training else [INTERLEAVED]
+        return [Schedule(), *(Schedule(name, count) for name in names for count in counts)]
+
+    def _choice(self, division: Division, residency: Residency) -> Choice:
         stages, replicas, width, along_sequence, trips, schedule = division
         axes = {"pp": stages, "dp": replicas, "cp" if along_sequence else "tp": width}
-        if estimate.per_machine and width == 1 and replicas % cluster.devices == 0:
-            axes = {"pp": stages, "dp": replicas // cluster.devices, "fsdp": cluster.devices}
+        if residency is Residency.MACHINE and width == 1 and replicas % self._cluster.devices == 0:
+            axes = {"pp": stages, "dp": replicas // self._cluster.devices, "fsdp": self._cluster.devices}
         mesh = None if self._meshes else Mesh({name: n for name, n in axes.items() if n > 1} or {"dp": 1})
         return Choice(mesh, self._options.stages or stages, trips, schedule)

@@ -1,7 +1,6 @@
 """A closed formula for the time of a step under each way to use a cluster. It only ranks them for planning."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from distir.planning.topology import Summary
 
 from ..flow import Flow
 from ..layers import all_layers, boundaries, forward_layers, narrowest
-from ..options import ONE_F_ONE_B, ZERO_BUBBLE, Schedule
+from ..options import ZERO_BUBBLE, Residency, Schedule
 from ..schedule.rows import ONE_DEVICE
 from ..signatures import Signatures
 from .stages import even_parts
@@ -41,10 +40,10 @@ class Division(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """`per_machine` says that the replicas are best told apart by machine."""
+    """The time of a step, which is infinite if it does not fit, and how the weights are held for it."""
 
     seconds: float
-    per_machine: bool = False
+    residency: Residency
 
 
 def _bytes(value: Value) -> int:
@@ -147,8 +146,8 @@ class Profile:
 
     def busiest(self, stages: int, chunks: int) -> tuple[float, float]:
         """The shares of the work that the busiest stage has, and the longest chunk."""
-        if stages == 1 or not self.work:
-            return 1 / stages, 1 / stages
+        if stages == 1 or not self.work or stages * chunks > self.layers:
+            return 1 / stages, 1 / stages / chunks
         if (stages, chunks) not in self._parts:
             starts = [0, *even_parts(self._layer_seconds, stages * chunks)]
             shares = np.add.reduceat(self._layer_seconds, starts).reshape(chunks, stages) / self.work
@@ -167,82 +166,102 @@ class Formula:
     division: Division
 
     def estimate(self) -> Estimate:
-        """The best over the ways to hold the weights. It is infinite if none fits."""
-        return min(self._each_residency())
+        """The best over the ways to hold the weights. If none fits, the one that takes least memory."""
+        each = [Estimate(self._seconds(residency), residency) for residency in Residency]
+        best = min(each, key=lambda estimate: estimate.seconds)
+        return best if best.seconds < math.inf else each[-1]
 
-    def _each_residency(self) -> Iterator[Estimate]:
-        """Weights are gathered and gradients reduced once a step, or for each micro-batch on the fast link or
-        on both."""
-        profile, (stages, replicas, width, along_sequence, trips, _) = self.profile, self.division
-        sharing = replicas * width if along_sequence else replicas
-        weights = profile.weights / stages / (1 if along_sequence else width)
-        within = max(1, min(sharing, self.cluster.devices // (1 if along_sequence else width)))
-        count = profile.weight_count / stages
-        fast = _gathering(self.cluster.intra, weights, within, count)
-        slow = _gathering(self.cluster.inter, weights / within, sharing / within, count)
-        passes, gradient = (3, 2 if trips > 1 else 1) if profile.is_training else (1, 0)
-        whole = 1 + gradient
-        for held, each_trip, once in (
-            (weights * whole, (0.0, 0.0), (fast + slow) * whole),
-            (weights / within * whole, (fast * passes, 0.0), slow * whole),
-            (weights / sharing * gradient, (fast * passes, slow * passes), 0.0),
-        ):
-            seconds = self._seconds(
-                held, each_trip, once * (0.5 if trips == 1 and self.cost.overlap else 1), weights
-            )
-            yield Estimate(seconds, bool(slow and fast and once and each_trip[0]))
+    @cached_property
+    def _sharing(self) -> tuple[int, int]:
+        """How many ranks need the same weights: on one machine, and in all."""
+        division = self.division
+        parting = 1 if division.along_sequence else division.width
+        ranks = division.replicas * division.width // parting
+        return max(1, min(ranks, self.cluster.devices // parting)), ranks
 
-    def _seconds(self, held: float, each_trip: tuple[float, float], once: float, weights: float) -> float:
-        profile, cost = self.profile, self.cost
-        stages, replicas, width, along_sequence, trips, schedule = self.division
-        share = (
-            math.ceil(profile.rows / trips / replicas) / profile.rows / width
-        )  # of a micro-batch on a device
-        chunks = stages * schedule.chunks
-        most = (
-            stages
-            if schedule.chunks == 1 and schedule.name in (ONE_F_ONE_B, ZERO_BUBBLE)
-            else chunks + stages
+    @cached_property
+    def _weights(self) -> float:
+        """The bytes of the weights that a rank works with."""
+        division = self.division
+        return self.profile.weights / division.stages / (1 if division.along_sequence else division.width)
+
+    @cached_property
+    def _share(self) -> float:
+        """What one rank has of an activation of the whole batch."""
+        rows, division = self.profile.rows, self.division
+        return math.ceil(rows / division.micro_batches / division.replicas) / rows / division.width
+
+    @cached_property
+    def _gathers(self) -> tuple[float, float]:
+        """The time to gather a rank's weights: on the links within a machine, and on those between."""
+        (within, ranks), count = self._sharing, self.profile.weight_count / self.division.stages
+        return (
+            _gathering(self.cluster.intra, self._weights, within, count),
+            _gathering(self.cluster.inter, self._weights / within, ranks / within, count),
         )
-        in_flight = min(trips * schedule.chunks, most) / chunks if stages > 1 else 1
-        room = (
-            self.memory * USABLE
-            - profile.state / (stages * replicas * width)
-            - held
-            - 3 * profile.largest * share
+
+    def _seconds(self, residency: Residency) -> float:
+        profile, (stages, replicas, width, _, trips, schedule) = self.profile, self.division
+        level, devices = list(Residency).index(residency), stages * replicas * width
+        # Gradients are added up in float32, and so take twice what their weights do.
+        gradient = 0 if not profile.is_training else 2 if trips > 1 else 1
+        gathered = self._weights / (1, *self._sharing)[level]
+        held = gathered * (gradient + (residency is not Residency.USE)) + profile.state / devices
+        work = self._work(self.memory * USABLE - held)
+        if self.cost.memory_bandwidth and gradient > 1:
+            work += 5 * gathered / self.cost.memory_bandwidth
+        each_trip = [seconds * (3 if profile.is_training else 1) for seconds in self._gathers[:level]]
+        once = sum(self._gathers[level:]) * (1 + gradient)
+        if self.cost.overlap:
+            # Nothing hides the first gather of a task, or its last reduction.
+            tasks = 1 if stages == 1 else schedule.chunks * (3 if schedule.name == ZERO_BUBBLE else 2)
+            exposed = min(1.0, 0.03 + tasks * stages / profile.layers / 6)
+            trip = max(work + exposed * sum(each_trip), 1.1 * max(each_trip, default=0.0))
+            once *= 0.5 if trips == 1 else 1
+        else:
+            trip = work + sum(each_trip)
+        return self._all_trips(trip) + once + profile.update / devices
+
+    @cached_property
+    def _in_flight(self) -> float:
+        """How many micro-batches' activations the first stage holds, as a share of all the layers'."""
+        stages, trips, chunks = (
+            self.division.stages,
+            self.division.micro_batches,
+            self.division.schedule.chunks,
         )
-        if room < 0:
+        most = stages * chunks + (0 if self.division.schedule.waits_for_transfers else stages)
+        return min(trips * chunks, most) / (stages * chunks) if stages > 1 else 1
+
+    def _work(self, room: float) -> float:
+        """The time of one micro-batch on the busiest stage, with its activations' traffic."""
+        profile, division, share = self.profile, self.division, self._share
+        if (room := room - 3 * profile.largest * share) < 0:
             return math.inf
-        again = profile.recomputing(room / share / in_flight) if profile.is_training else 0.0
-        of_stage, of_chunk = profile.busiest(stages, schedule.chunks)
-        passes = 2 if profile.is_training else 1
-        work = (profile.work + again) * share * of_stage + profile.ops / stages * cost.op_seconds
-        if cost.memory_bandwidth and trips > 1 and profile.is_training:  # the gradients are added up
-            work += (
-                5
-                * (weights / (replicas * width if along_sequence else replicas) if each_trip[0] else weights)
-                / cost.memory_bandwidth
-            )
-        link = self.cluster.intra if width <= self.cluster.devices else self.cluster.inter
-        moved = profile.sequence_traffic if along_sequence else profile.tensor_traffic * width
-        work += passes * _gathering(link, moved * share / stages, width, 2 * profile.layers / stages)
-        trip = (
-            max(work + 0.05 * sum(each_trip), 1.1 * max(each_trip)) if cost.overlap else work + sum(each_trip)
+        again = profile.recomputing(room / share / self._in_flight) if profile.is_training else 0.0
+        work = (profile.work + again) * share * profile.busiest(division.stages, division.schedule.chunks)[0]
+        link = self.cluster.intra if division.width <= self.cluster.devices else self.cluster.inter
+        moved = (
+            profile.sequence_traffic if division.along_sequence else profile.tensor_traffic * division.width
         )
-        bubble = 0.0
-        if stages > 1:
-            link = (
-                self.cluster.intra
-                if stages * replicas * width <= self.cluster.devices
-                else self.cluster.inter
-            )
-            hop = link.seconds(1, profile.crossing * share)
-            is_exposed = not cost.overlap or most == stages
-            trip = max(trip + is_exposed * passes * hop * schedule.chunks, hop * schedule.chunks)
-            idle = 0.45 if schedule.name == ZERO_BUBBLE else 1.0
-            bubble = (stages - 1) * (trip * of_chunk / of_stage * idle + passes * hop)
-            bubble += max(0, stages - trips) * (schedule.chunks - 1) * trip / schedule.chunks
-        return trips * trip + bubble + once + profile.update / (stages * replicas * width)
+        traffic = _gathering(link, moved * share, division.width, 2 * profile.layers) * (
+            1 + profile.is_training
+        )
+        return work + (traffic + profile.ops * self.cost.op_seconds) / division.stages
+
+    def _all_trips(self, trip: float) -> float:
+        """The time of all micro-batches, with a pipeline's bubble and the hops between its stages."""
+        stages, replicas, width, _, trips, schedule = self.division
+        if stages == 1 or trip == math.inf:
+            return trips * trip
+        link = self.cluster.intra if stages * replicas * width <= self.cluster.devices else self.cluster.inter
+        hops = float(link.seconds(1, self.profile.crossing * self._share)) * (1 + self.profile.is_training)
+        hides = self.cost.overlap and not schedule.waits_for_transfers
+        trip += max(0.0, hops * schedule.chunks - hides * trip)
+        of_stage, of_chunk = self.profile.busiest(stages, schedule.chunks)
+        idle = (0.5 if schedule.name == ZERO_BUBBLE else 1.0) * of_chunk / of_stage
+        too_few = -trips % stages * (schedule.chunks - 1) / schedule.chunks
+        return (trips + too_few) * trip + (stages - 1) * (idle * trip + hops)
 
 
 def _gathering(link: Channel, size: float, members: float, count: float) -> float:

@@ -94,10 +94,13 @@ class _Found:
 
     def refusal(self) -> DoesNotFit:
         assert self._least is not None
-        peak = self._least.least_peak_bytes
+        plan = self._least
+        if (resident := plan.timeline.resident_bytes) > self.memory:  # so nothing was recomputed
+            plan = min(plan, plan.with_settings({MEMORY: resident}), key=lambda each: each.least_peak_bytes)
+        peak = plan.least_peak_bytes
         error = DoesNotFit(
             f"no plan was found that fits in {self.memory:,} bytes a rank: the least peak found is "
-            f"{peak:,} bytes ({peak / 1e6:.1f} MB), with {what_takes_memory(self._least.least_timeline)}"
+            f"{peak:,} bytes ({peak / 1e6:.1f} MB), with {what_takes_memory(plan.least_timeline)}"
         )
         error.least_peak = peak
         return error

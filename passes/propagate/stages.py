@@ -31,24 +31,14 @@ def meshes_in(program: Block) -> list[Mesh]:
 
 def stages_of(program: Block, choice: Choice) -> Stages | None:
     """The stages that a choice asks for: the program's mesh, cut into equal parts along its first axis."""
-    names, chunks = choice.stages if isinstance(choice.stages, tuple) else (), choice.schedule.chunks
-    if len(names) % chunks:
-        raise CompileError(
-            f"{choice.schedule} needs {chunks} names for each stage, but there are {len(names)}"
-        )
-    count = choice.stages if isinstance(choice.stages, int) else len(names) // chunks
-    if count == 1:
+    if (count := choice.stage_count) == 1:
         return None
     if len(meshes := meshes_in(program)) != 1:
         raise CompileError(f"stages are cut from one mesh, but the program has {len(meshes) or 'none'}")
     (mesh,) = meshes
-    if mesh.shape[0] % count:
-        raise CompileError(
-            f"{count} stages must divide the mesh's first axis, {mesh.axis_name(0)}={mesh.shape[0]}"
-        )
     shape, size = (mesh.shape[0] // count, *mesh.shape[1:]), mesh.size // count
     parts = [Mesh.from_shape(shape, mesh.ids[at : at + size], mesh.names) for at in range(0, mesh.size, size)]
-    return Stages(parts, chunks, names)
+    return Stages(parts, choice.schedule.chunks, () if isinstance(choice.stages, int) else choice.stages)
 
 
 def on_mesh(program: Block, mesh: Mesh) -> Block:

@@ -7,6 +7,7 @@ decides among the plans.
 
 import math
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from distir.graph.nodes import ACCUMULATE, TASK, Value, leaves
@@ -16,7 +17,7 @@ from distir.planning.factors import Split
 from distir.planning.search import MemoryPrice, Search
 
 from ..flow import Flow
-from ..options import REGATHER
+from ..options import REGATHER, Residency
 from ..plan import Plan
 from ..schedule.recompute import HIDDEN_SHARE
 from ..schedule.reorder import gathers_of
@@ -34,18 +35,18 @@ RENTS = (0.25, 16.0)
 
 
 class _Case(NamedTuple):
-    """How many times over the moving of a weight and of a gradient counts, and if weights stay gathered."""
+    """How many times over the moving of a weight and of a gradient counts, and how long they stay."""
 
     gathers: float
     reductions: float
-    stays: bool
+    residency: Residency
 
 
 def weigh_weights(planner: Planner, offer: Callable[[Plan], bool], best: Callable[[], Plan | None]) -> None:
     """Offer the plans of each case, the most promising first, until the best is good enough."""
-    allowed = max(2, EFFORT // len(planner.program.nodes))
+    allowed = max(1, EFFORT // len(planner.program.nodes))
     for rent in RENTS:
-        for plan in _Cases(planner).plans(rent, best):
+        for plan in _Cases(planner).plans(rent):
             offer(plan)
             allowed -= 1
             if (found := best()) and (allowed <= 0 or _is_good_enough(found)):
@@ -74,30 +75,35 @@ class _Cases:
                 self._gradients += filter(flow.gradients.__contains__, made)
 
     def _cases(self) -> list[_Case]:
-        hidden = [_Case(2 * self._trips * HIDDEN_SHARE / 2, HIDDEN_SHARE / 2, False)]
-        exposed = [_Case(1, 1, True), _Case(2 * self._trips, 1, False)]
-        if not self._planner.options.cost.overlap:
-            return exposed
-        # A pipeline's micro-batches are small and many, so they seldom hide the traffic of its weights.
-        return exposed[:1] + hidden + exposed[1:] if self._planner.options.pipeline else hidden + exposed
+        options, again = self._planner.options, 2 * self._trips
+        hidden = HIDDEN_SHARE / 2 if options.cost.overlap else 1
+        cases = [
+            _Case(again * hidden, hidden, Residency.USE),
+            _Case(1, 1, Residency.STEP),
+            _Case(1, 1, Residency.MACHINE),
+            _Case(again, 1, Residency.USE),
+        ]
+        return sorted(dict.fromkeys(cases), key=lambda case: case.residency is not options.residency)
 
-    def plans(self, rent: float, best: Callable[[], Plan | None]) -> Iterator[Plan]:
-        planner, options, seen = self._planner, self._planner.options, set[tuple[tuple[Split, ...], bool]]()
+    def plans(self, rent: float) -> Iterator[Plan]:
+        """The plan of each case that differs from the earlier ones."""
+        planner, options = self._planner, self._planner.options
         price = MemoryPrice(resident=rent * self._least_seconds() / (options.memory or math.inf))
-        for case in self._cases():
-            weights = dict.fromkeys(self._weights, case.gathers) | dict.fromkeys(
-                self._gradients, case.reductions
-            )
-            splits = Search(planner.sharding.weighted(weights), options.cost, options.strict).solve(price)
-            if (key := (tuple(splits), case.stays and self._trips > 1)) in seen:
-                continue
-            seen.add(key)
-            plan = planner.planned(splits)
-            links = sorted(set(gathers_of(opened(plan.boxed), Meter(plan.boxed, plan.cost)).values()))
-            for bandwidth in [None, *links[:0:-1]] if case.stays else links[:1] or [None]:
-                yield (each := plan.with_settings({REGATHER: bandwidth and int(bandwidth)}))
-                if best() is each and not each.has_recomputed:
-                    break
+        solved: dict[tuple[float, float], tuple[Split, ...]] = {}
+        seen: set[tuple[tuple[Split, ...], float | None]] = set()
+        written = lru_cache(maxsize=1)(planner.planned)
+        for gathers, reductions, residency in self._cases():
+            if (gathers, reductions) not in solved:
+                weights = dict.fromkeys(self._weights, gathers) | dict.fromkeys(self._gradients, reductions)
+                search = Search(planner.sharding.weighted(weights), options.cost, options.strict)
+                solved[gathers, reductions] = tuple(search.solve(price))
+            plan = written(splits := solved[gathers, reductions])
+            links = set(gathers_of(opened(plan.boxed), Meter(plan.boxed, plan.cost)).values())
+            choose = {Residency.MACHINE: max, Residency.USE: min}.get(residency)
+            bandwidth = int(choose(links)) if choose and links else None
+            if (splits, bandwidth) not in seen:
+                seen.add((splits, bandwidth))
+                yield plan.with_settings({REGATHER: bandwidth})
 
     def _least_seconds(self) -> float:
         """The time of the work, were it split perfectly."""

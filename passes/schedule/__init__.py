@@ -130,13 +130,15 @@ class Scheduler:
         if self._bound is None:
             return
         first, weights_only = self.timeline, self._mode != AUTO
-        is_hopeless = any(first.holdings(lane).resident > self._bound for lane in first.lanes)
-        best = first if is_hopeless else fit(first, self._bound, self._reserve(self._bound), weights_only)
-        if best.peak_bytes > self._bound and sum(1 for _ in self._boxed.walk()) <= SQUEEZED_NODES:
+        if first.resident_bytes > self._bound:
+            return
+        is_large = sum(1 for _ in self._boxed.walk()) > SQUEEZED_NODES
+        best = fit(first, self._bound, self._reserve(self._bound), weights_only, is_large)
+        if best.peak_bytes > self._bound and not is_large:
             # These steps do not depend on the bound, so the least peak that an error names can be had.
             best, lower = first, first
             while best.peak_bytes > self._bound:
-                lower = fit(best, int(best.peak_bytes * SQUEEZE), 0, weights_only)
+                lower = fit(best, int(best.peak_bytes * SQUEEZE), 0, weights_only, gives_up=False)
                 if lower is best:
                     break
                 best = lower

@@ -112,20 +112,24 @@ class _Body:
         self._attrs, self._builder = attrs, NodeBuilder()
         self.nodes = self._builder.nodes
         self.totals: dict[Value, Value] = {}
-        self.by_products: dict[Value, Value] = {}
+        self.by_products: list[Value] = []
+        self._alike: dict[Value, Value] = {}
+        """The values that every micro-batch gives whole."""
         self.taken: list[tuple[Value, int]] = []
         self._pieces: dict[tuple[Value, int], Value] = {}
         self._localized: dict[tuple[Any, ...], tuple[Mapping[str, Any], Changes]] = {}
         for node in rows.nodes:
             if cut := rows.cuts.get(node):
                 for value, piece, dim in self._cut(node, cut):
-                    if value in wanted:
-                        name, given = (
-                            (ACCUMULATE, {"reduce": cut.reduction})
-                            if dim is None
-                            else (COLLECT, {"dim": dim, **attrs})
+                    if value in wanted and dim is None:  # the largest of equal values is that value
+                        total = self._builder.op(
+                            ACCUMULATE, piece, so_far.get(value), reduce=cut.reduction or "max"
                         )
-                        self.totals[value] = self._builder.op(name, piece, so_far.get(value), **given)
+                        self.totals[value] = total
+                    elif value in wanted:
+                        self.totals[value] = self._builder.op(
+                            COLLECT, piece, so_far.get(value), dim=dim, **attrs
+                        )
 
     def _cut(self, node: Node, cut: Cut) -> Iterator[tuple[Value, Value, int | None]]:
         """Append a node on one micro-batch. Gives each result with its piece, and where that has its rows."""
@@ -141,16 +145,18 @@ class _Body:
             local.operands = self._builder.changed(local.operands, changes)
         self.nodes.append(local)
         for at, (value, piece, dim) in enumerate(zip(results, pieces, cut.results)):
-            if at in cut.by_products:
-                self.by_products[value] = piece
-                continue
             if dim is not None:
                 self._pieces[value, dim] = piece
-            yield value, piece, dim
+            elif not cut.is_term(at):
+                self._alike[value] = piece
+            if at in cut.by_products:
+                self.by_products.append(value)
+            else:
+                yield value, piece, dim
 
     def _operand(self, value: Value, dim: int | None) -> Value:
         if dim is None:
-            return self.by_products.get(value, value)
+            return self._alike.get(value, value)
         if (value, dim) not in self._pieces:
             self.taken.append((value, dim))
             self._pieces[value, dim] = self._builder.op(MICRO_BATCH, value, dim=dim, **self._attrs)

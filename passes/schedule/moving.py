@@ -2,26 +2,13 @@
 
 from collections.abc import Sequence
 
-from distir.graph.nodes import ASYNC, INPUT_NAMES, STEP, Node, Value, leaves, uses
+from distir.graph.nodes import INPUT_NAMES, Node, Value, leaves, uses
 from distir.graph.phases import Phase
-from distir.ops.analysis import replacements
-from distir.ops.registry import lookup
 
 from ..timeline.meter import Meter
 
 
-def is_pure(node: Node, meter: Meter) -> bool:
-    """Whether a node stays on one mesh, and gives the same results wherever and however often it runs."""
-    if node.name == STEP:
-        return len(meter.meshes(node)) == 1 and ASYNC not in node.attrs
-    entry = lookup(node.name)
-    if entry is None or node.name in INPUT_NAMES or node.blocks or entry.is_random(node.attrs):
-        return False
-    results = leaves(node.results)
-    return bool(results) and all(value.layout and not value.opaque for value in results)
-
-
-def predecessors(nodes: Sequence[Node]) -> list[set[int]]:
+def predecessors(nodes: Sequence[Node], meter: Meter) -> list[set[int]]:
     """For each node, those that make its operands, and the other readers of what it overwrites."""
     maker: dict[Value, int] = {}
     readers: dict[Value, list[int]] = {}
@@ -29,7 +16,7 @@ def predecessors(nodes: Sequence[Node]) -> list[set[int]]:
     for at, node in enumerate(nodes):
         read = uses(node)
         before = {maker[value] for value in read if value in maker}
-        for old, _ in replacements(node):
+        for old, _ in meter.replacements(node):
             before.update(readers.get(old, ()))
         found.append(before)
         for value in read:

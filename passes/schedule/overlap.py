@@ -16,7 +16,7 @@ from distir.layout import Mesh
 from ..timeline import Timeline
 from ..timeline.links import Flight, idle_links
 from ..timeline.meter import Meter
-from .moving import is_pure, predecessors, successors
+from .moving import predecessors, successors
 from .pipeline import in_flight
 
 LOOKAHEAD = 128
@@ -93,8 +93,8 @@ class _Scheduler:
 
     def __init__(self, nodes: list[Node], room: list[float], meter: Meter) -> None:
         self._room, self._usages = np.array(room), [meter.usage(node) for node in nodes]
-        self._before = predecessors(nodes)
-        fixed = [at for at, node in enumerate(nodes) if not is_pure(node, meter)]
+        self._before = predecessors(nodes, meter)
+        fixed = [at for at, node in enumerate(nodes) if not meter.is_pure(node)]
         for earlier, later in itertools.pairwise(fixed):
             self._before[later].add(earlier)
         self._after = successors(self._before)

@@ -10,7 +10,7 @@ from distir.layout import DYNAMIC, Mesh, Tensor
 from distir.ops.entry import OpDef
 from distir.ops.registry import lookup
 
-from ..options import ONE_F_ONE_B, ZERO_BUBBLE, Schedule
+from ..options import ZERO_BUBBLE, Schedule
 from ..timeline.meter import Meter
 
 WORTH_DEFERRING = 0.1
@@ -51,7 +51,7 @@ def pipelined(phase: Phase, meter: Meter, schedule: Schedule) -> Phase:
         tasks = _deferring(tasks, meter)
     # A stage starts a micro-batch in each slot, and one hop takes a slot. 1F1B makes it half a slot, and so
     # keeps half as many micro-batches in flight, but must wait for its transfers.
-    hop = 0.5 if schedule.chunks == 1 and schedule.name in (ONE_F_ONE_B, ZERO_BUBBLE) else 1.0
+    hop = 0.5 if schedule.waits_for_transfers else 1.0
     slots = [trip + trip // len(meshes) * len(meshes) * (schedule.chunks - 1) for trip in range(phase.trips)]
     runs = sorted(
         (slot + task.wave * hop + task.lag, at, trip)

@@ -1,9 +1,9 @@
 """Recomputation: values are dropped while nothing needs them, and made again where something does."""
 
-import heapq
 import itertools
 import math
 import operator
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,12 +12,13 @@ import numpy as np
 
 from distir.graph.nodes import ACCUMULATE, ASYNC, COLLECT, Node, Value, is_constant, leaves, renamed, uses
 from distir.graph.phases import Phase
-from distir.ops.analysis import replacements
 
 from ..flow import Flow
 from ..timeline import Lane, Timeline
+from ..timeline.memory import Buffer
 from ..timeline.meter import Meter
-from .moving import copied, is_pure
+from .gaps import Gap, Gaps
+from .moving import copied
 
 Drops = dict[Value, Node]
 """Each value that is dropped, with the last node that may use it before it is made again."""
@@ -25,17 +26,22 @@ Drops = dict[Value, Node]
 MOST_ROUNDS = 10
 MOST_STEPS = 48
 """How many dead values may be looked at to make one value again."""
+MOST_PRICES = 6
+"""How often a drop is put back, to be weighed again at a higher price."""
+SLACK = 1.5
+"""By what factor a recipe may look past its price, since the ops on the way add up."""
 HIDDEN_SHARE = 0.1
 """What traffic that can overlap work counts for."""
 SEGMENTS = 4
 """Values that can only be made again together may take one such part of the room."""
+HOPELESS = 1.15
 MARGIN = 0.004
 """By what share of the bound a round aims lower, for what it cannot foresee."""
 
 
 def can_repeat(node: Node, meter: Meter) -> bool:
     """Whether a copy of a node may run later. A random op's copy draws the same numbers."""
-    return is_pure(node, meter) and node.name not in (ACCUMULATE, COLLECT) and not replacements(node)
+    return meter.is_pure(node) and node.name not in (ACCUMULATE, COLLECT) and not meter.replacements(node)
 
 
 def with_drops(phases: Sequence[Phase], drops: Drops, meter: Meter) -> list[Phase]:
@@ -86,11 +92,12 @@ class _Remaking:
             self.phase.tasks[task].append(each)
 
 
-def fit(timeline: Timeline, bound: int, reserve: int, weights_only: bool) -> Timeline:
+def fit(timeline: Timeline, bound: int, reserve: int, weights_only: bool, gives_up: bool) -> Timeline:
     """The timeline of a program that recomputes enough to stay within `bound`, or as near as it gets.
 
     `reserve` more bytes are freed if that can be done at once. With `weights_only`, nothing is made again but
-    what comes of the weights alone, such as a gathered weight.
+    what comes of the weights alone, such as a gathered weight. If it `gives_up`, it does so as soon as the
+    bound seems far out of reach.
     """
     best, meter = timeline, timeline.meter
     for turn in range(MOST_ROUNDS):
@@ -103,7 +110,10 @@ def fit(timeline: Timeline, bound: int, reserve: int, weights_only: bool) -> Tim
             if timeline.holdings(lane).peak > limit and taken.isdisjoint(own):
                 taken.update(own)
                 aim = limit - int(bound * MARGIN)
-                drops |= _Knapsack(timeline, lane, aim, weights, weights_only).drops
+                knapsack = _Knapsack(timeline, lane, aim, weights, weights_only)
+                if gives_up and aim + knapsack.shortfall > bound * HOPELESS:
+                    return best
+                drops |= knapsack.drops
         if not drops:
             break
         timeline = Timeline(with_drops(timeline.phases, drops, meter), meter)
@@ -123,10 +133,7 @@ class _Recipe(NamedTuple):
 
 
 class _Knapsack:
-    """Chooses the drops that bring one lane's memory down to `limit`, by the fewest seconds for each byte.
-
-    A drop is a value with a *gap*: two positions between which nothing uses it.
-    """
+    """Chooses the drops that bring one lane's memory down to `limit`, by the fewest seconds for each byte."""
 
     def __init__(
         self, timeline: Timeline, lane: Lane, limit: int, weights: Mapping[Value, Value], weights_only: bool
@@ -143,14 +150,20 @@ class _Knapsack:
         self._pinned: set[Value] = set()
         self._read(lane)
         self._last = {value: places[-1] for value, places in self._used_at.items()}
-        self._last |= {each.value: max(each.last, self._last[each.value]) for each in self._holdings.buffers}
+        self._freed = {each.value for each in self._holdings.buffers if self._is_freed_in_its_phase(each)}
+        self._last |= {
+            each.value: each.last for each in self._holdings.buffers if each.value not in self._freed
+        }
         self._dropped_at: dict[Value, int] = {}
         self._repeated: set[Node] = set()
         self._segment: dict[Value, set[Value]] = {}
         """The dropped values that are made again together with each."""
         self._needed_by: dict[Value, list[Value]] = {}
-        self._steps = 0
+        self._steps, self._next_price = 0, math.inf
+        """How far the recipe at hand has looked, and the least price at which it would look further."""
+        self._gaps = Gaps(self._holdings.length)
         self._choose()
+        self.shortfall = int(self._excess.max())
         self.drops: Drops = {value: self._nodes[at] for value, at in self._dropped_at.items()}
 
     def _read(self, lane: Lane) -> None:
@@ -164,43 +177,56 @@ class _Knapsack:
                         self._used_at.setdefault(value, []).append(at)
                     if node.blocks:
                         self._pinned.update(read)
-                    self._overwritten_at.update((old, at) for old, _ in replacements(node))
+                    self._overwritten_at.update((old, at) for old, _ in self._meter.replacements(node))
                     for value in leaves(node.results):
                         self._maker[value], self._used_at[value] = node, [at]
+
+    def _is_freed_in_its_phase(self, buffer: Buffer) -> bool:
+        first, last = (self._place.get(at) for at in (buffer.first, buffer.last))
+        return first is not None and last is not None and first[0] == last[0]
+
+    def _owner(self, value: Value) -> Value:
+        """The value whose memory a view shows."""
+        while self._meter.usage(node := self._maker[value]).is_view and len(node.operands) == 1:
+            if (value := leaves(node.operands)[0]) not in self._maker:
+                break
+        return value
 
     def _size(self, value: Value) -> int:
         return self._meter.size(value, self._rank)
 
     def _choose(self) -> None:
-        heap: list[tuple[float, int, int, int, int, Value]] = []
-        held = {each.value for each in self._holdings.buffers if each.last < self._holdings.length - 1}
-        for number, (value, places) in enumerate(self._used_at.items()):
-            gaps = [
-                (a, b)
-                for a, b in itertools.pairwise(places)
-                if b - a > 1 and ASYNC not in self._nodes[b].attrs
-            ]
-            if gaps and self._can_remake(value, places[-1]) and self._size(value):
-                if value in held or self._meter.usage(self._maker[value]).is_view:
-                    ratio = _rounded(self._seconds(self._maker[value]) / self._size(value))
-                    heap += [(ratio, a - b, number, a, b, value) for a, b in gaps]
-        heapq.heapify(heap)
-        room = -int(self._excess[list(self._nodes)].min(initial=0))
-        while heap and self._excess.max() > 0:
-            ratio, length, number, a, b, value = heapq.heappop(heap)
-            if value in self._dropped_at or not self._helps(a, b):
+        """Drop the cheapest value that is idle at the peak, again and again.
+
+        A price starts as that of the value's own op, and rises as more turns out to be needed.
+        """
+        gaps = self._gaps
+        for value, places in self._used_at.items():
+            for a, b in itertools.pairwise(places):
+                if b - a > 1 and ASYNC not in self._nodes[b].attrs:
+                    self._offer(value, a, b)
+        room, tries = -int(self._excess[list(self._nodes)].min()), Counter[int]()
+        while self._excess[peak := int(self._excess.argmax())] > 0:
+            phase, task = self._place[peak]
+            taken = gaps.take_cheapest(peak, phase, task, self._holdings.crests[phase][task].done)
+            if taken is None:
+                return
+            index, price, (value, a, b) = taken
+            self._steps, self._next_price = 0, math.inf
+            if value in self._dropped_at or not (recipe := self._recipe(value, b, price * SLACK)):
                 continue
-            self._steps = 0
-            recipe = self._recipe(value, b, max(ratio, 1e-18) * 1.5)
-            saved = self._size(value) - sum(map(self._size, set(recipe.kept))) if recipe else 0
-            true_ratio = _rounded(recipe.seconds / saved) if recipe and saved > 0 else math.inf
-            if recipe and true_ratio <= ratio:
-                if self._join(value, recipe, b, room // SEGMENTS):
+            saved = self._size(value) - sum(map(self._size, set(recipe.kept)))
+            if (needed := _rounded(recipe.seconds / saved) if saved > 0 else math.inf) <= price:
+                if self._join(value, recipe, room // SEGMENTS):
                     self._drop(value, recipe, a, b)
-            elif recipe and ratio < _DEAREST:
-                heapq.heappush(
-                    heap, (min(true_ratio, max(ratio, _CHEAPEST) * 4), length, number, a, b, value)
-                )
+            elif tries[index] < MOST_PRICES:
+                tries[index] += 1
+                gaps.put_back(index, min(needed, _rounded(max(self._next_price, price * SLACK))))
+
+    def _offer(self, value: Value, a: int, b: int) -> None:
+        if self._can_remake(value, b) and self._size(value) and self._owner(value) in self._freed:
+            price = _rounded(self._seconds(self._maker[value]) / self._size(value))
+            self._gaps.add(Gap(value, a, b), *self._place[a], self._place[b][1], price)
 
     def _can_remake(self, value: Value, at: int) -> bool:
         if (
@@ -229,20 +255,19 @@ class _Knapsack:
             if self._last[operand] >= at or operand in self._dropped_at or is_constant(self._maker[operand]):
                 continue
             self._steps += 1
-            may_remake = self._steps < MOST_STEPS and self._can_remake(operand, at)
-            worth = price * self._size(operand)
-            deeper = (
-                self._recipe(operand, at, price)
-                if may_remake and self._seconds(self._maker[operand]) <= worth
-                else None
-            )
-            if deeper and deeper.seconds + price * sum(map(self._size, set(deeper.kept))) <= worth:
+            size, deeper = self._size(operand), None
+            if size and self._steps < MOST_STEPS and self._can_remake(operand, at):
+                if (own := self._seconds(self._maker[operand]) / size) <= price:
+                    deeper = self._recipe(operand, at, price)
+                else:
+                    self._next_price = min(self._next_price, own)
+            if deeper and deeper.seconds + price * sum(map(self._size, set(deeper.kept))) <= price * size:
                 seconds, remade, kept = seconds + deeper.seconds, remade + deeper.remade, kept + deeper.kept
             else:
                 kept += (operand,)
         return _Recipe(seconds, remade, kept)
 
-    def _join(self, value: Value, recipe: _Recipe, at: int, most: int) -> bool:
+    def _join(self, value: Value, recipe: _Recipe, most: int) -> bool:
         """Put a value in one segment with the dropped values next to it, unless that would be too large.
 
         A value that is made of weights alone ties nothing together.
@@ -268,6 +293,7 @@ class _Knapsack:
         for each in dict.fromkeys(recipe.kept):
             self._hold(self._size(each), self._last[each], b)
             self._last[each] = b
+            self._offer(each, self._used_at[each][-1], b)
 
     def _spans(self, a: int, b: int) -> list[tuple[int, int, int]]:
         """Ranges of positions, each with the number of micro-batches that are in a gap there."""
@@ -285,15 +311,9 @@ class _Knapsack:
                 spans.append((start, stop, count))
         return [span for span in spans if span[2] and span[0] < span[1]]
 
-    def _helps(self, a: int, b: int) -> bool:
-        return any(self._excess[start:stop].max() > 0 for start, stop, _ in self._spans(a, b))
-
     def _hold(self, size: int, a: int, b: int) -> None:
         for start, stop, count in self._spans(a, b):
             self._excess[start:stop] += size * count
-
-
-_CHEAPEST, _DEAREST = 1e-14, 1.0
 
 
 def _rounded(ratio: float) -> float:

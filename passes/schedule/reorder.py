@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from distir.graph.nodes import ACCUMULATE, STEP, Node, Value, leaves, pruned, renamed, uses
 from distir.graph.phases import Phase
-from distir.ops.analysis import replacements
 
 from ..flow import Flow
 from ..timeline.meter import Meter
-from .moving import copied, is_pure, predecessors, shared_values, successors
+from .moving import copied, predecessors, shared_values, successors
 
 SMALL_SHARE = 1 / 256
 """A gather that is this small beside the largest is not worth repeating."""
@@ -29,7 +28,7 @@ def gathers_of(phases: Sequence[Phase], meter: Meter) -> dict[Node, float]:
     return {
         node: transfer.link.bandwidth
         for node, grown in growth.items()
-        if grown > least and is_pure(node, meter) and (transfer := meter.usage(node).transfer)
+        if grown > least and meter.is_pure(node) and (transfer := meter.usage(node).transfer)
     }
 
 
@@ -38,7 +37,7 @@ def sink_gathers(phases: Sequence[Phase], meter: Meter, bandwidth: float) -> lis
     gathers, sunk = gathers_of(phases, meter), dict[Value, Node]()
     for node in phases[0].nodes() if gathers else ():
         taken = [value for value in leaves(node.operands) if value in sunk]
-        follows = taken and is_pure(node, meter) and not replacements(node)
+        follows = taken and meter.is_pure(node) and not meter.replacements(node)
         is_as_large = follows and 2 * sum(meter.usage(node).sizes) >= sum(map(meter.size, taken))
         if gathers.get(node, 0) >= bandwidth or is_as_large:
             sunk.update(dict.fromkeys(leaves(node.results), node))
@@ -75,7 +74,7 @@ def hoist_reductions(phases: Sequence[Phase], meter: Meter) -> list[Phase]:
 class _Hoisting:
     def __init__(self, task: list[Node], shared: set[Value], meter: Meter) -> None:
         self._task, self._shared, self._meter = task, shared, meter
-        self._before = predecessors(task)
+        self._before = predecessors(task, meter)
         self._after = successors(self._before)
         self._read = [set(uses(node)) for node in task]
         self._readers: dict[Value, set[int]] = {}
@@ -83,7 +82,7 @@ class _Hoisting:
             for value in read:
                 self._readers.setdefault(value, set()).add(at)
         # A node without operands comes with its first user, and holds back none.
-        self._is_leaf = [not read and is_pure(node, meter) for node, read in zip(task, self._read)]
+        self._is_leaf = [not read and meter.is_pure(node) for node, read in zip(task, self._read)]
         self._lacking = Counter(
             {at: sum(not self._is_leaf[b] for b in each) for at, each in enumerate(self._before)}
         )
@@ -111,14 +110,14 @@ class _Hoisting:
         return woken
 
     def _pays(self, at: int) -> bool:
-        if self._lacking[at] or not is_pure(self._task[at], self._meter):
+        if self._lacking[at] or not self._meter.is_pure(self._task[at]):
             return False
         last_read = (v for v in self._read[at] if len(self._readers[v]) == 1 and v not in self._shared)
         leaf_made = {v for b in self._before[at] if self._is_leaf[b] for v in leaves(self._task[b].results)}
         freed = sum(self._meter.size(value) for value in last_read if value not in leaf_made)
         for _ in range(CHAIN if freed else 0):
             node = self._task[at]
-            in_place = sum(self._meter.size(new) for _, new in replacements(node))
+            in_place = sum(self._meter.size(new) for _, new in self._meter.replacements(node))
             if node.name == ACCUMULATE or sum(self._meter.usage(node).sizes) - in_place <= freed:
                 return True
             if len(self._after[at]) != 1 or self._lacking[at := self._after[at][0]] != 1:

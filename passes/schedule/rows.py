@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from distir.graph.nodes import RESHARD, SHARD_TENSOR, Node, Value, is_constant, leaves, regroup, uses
 from distir.layout import DYNAMIC, Mesh
+from distir.limits import MAX_TENSOR_DIMS
 from distir.ops.analysis import call_of, ignores_by_products
 from distir.ops.builder import NodeBuilder
 from distir.ops.registry import lookup
@@ -19,15 +20,19 @@ ONE_DEVICE = Mesh.from_shape([1])
 class Cut(NamedTuple):
     """How a node runs on some rows: for each operand and result, the dimension that holds them, if any.
 
-    A result without rows is a term of `reduction`, or else a by-product that only gradients are handed.
+    A result without rows is a term of `reduction`. If that is None, every micro-batch gives the whole value.
     """
 
     operands: Sequence[int | None]
     results: Sequence[int | None]
-    reduction: str = "sum"
+    reduction: str | None = None
     by_products: frozenset[int] = frozenset()
     flops: int = 0
     is_expanded: bool = False
+
+    def is_term(self, result: int) -> bool:
+        """Whether a result must be reduced over the micro-batches before it is used."""
+        return self.results[result] is None and self.reduction is not None and result not in self.by_products
 
 
 class Rows:
@@ -66,6 +71,8 @@ class Rows:
         node = self._without_false_reads(node)
         dims = [self._dims.get(value) for value in leaves(node.operands)]
         cut = self._cut(node, dims, ()) if dims.count(None) < len(dims) else None
+        if cut is None and not any(dim is not None for dim in dims) and self._repeats_itself(node):
+            cut = Cut(dims, [None] * len(leaves(node.results)))
         if cut and cut.is_expanded:
             if inner := self._expansion(node):
                 mark = len(self.nodes)
@@ -90,10 +97,17 @@ class Rows:
         self.cuts[node] = cut
         for at, (value, dim) in enumerate(zip(results, cut.results)):
             self._level[value] = level + 1
-            if dim is not None or at in cut.by_products:
+            if not cut.is_term(at):
                 self._streamed.add(value)
             if dim is not None:
                 self._dims[value] = dim
+
+    def _repeats_itself(self, node: Node) -> bool:
+        """Whether a node works on what every micro-batch gives alike, such as the size of another dimension."""
+        entry, read = lookup(node.name), leaves(node.operands)
+        if entry is None or entry.is_random(node.attrs) or self._streamed.isdisjoint(read):
+            return False
+        return all(value.tensor.size <= MAX_TENSOR_DIMS for value in leaves(node.results))
 
     def _couples(self, op: Node, inner: Sequence[Node]) -> bool:
         """Whether the rows that an op's expansion gives depend on other rows' numbers, as a batch norm's do.
@@ -166,8 +180,7 @@ class Rows:
             or any(made[at] in self._read for at in factors.by_products)
         ):
             return None
-        # Where every micro-batch gives the whole value, the largest of them is that value.
-        return Cut(operands, results, reduction or "max", factors.by_products, factors.flops)
+        return Cut(operands, results, reduction, factors.by_products, factors.flops)
 
     def _parts_into_rows(self, signature: Signature, factor: int) -> bool:
         """Whether a factor can be cut into single rows of the batch, with no row needing another."""

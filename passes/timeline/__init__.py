@@ -87,6 +87,11 @@ class Timeline:
         return next(self.holdings(lane).peak for lane in self.lanes if rank in lane.ranks)
 
     @property
+    def resident_bytes(self) -> int:
+        """The most that any rank holds throughout a phase, which no recomputation can lower."""
+        return max(self.holdings(lane).resident for lane in self.lanes)
+
+    @property
     def peak_bytes(self) -> int:
         """The highest peak of any rank."""
         return max(self.holdings(lane).peak for lane in self.lanes)
@@ -141,6 +146,10 @@ class Timeline:
             lane.seconds, lane.links = before
         return taken
 
+    def _receiving_link(self, step: Node) -> Hashable:
+        transfer = self.meter.usage(step).transfer
+        return self.meter.meshes(step)[-1], transfer and transfer.link
+
     def _loop(self, phase: Phase) -> None:
         """A task that only starts transfers to another stage takes no time, but its receiver may wait."""
         assert phase.trips is not None
@@ -152,17 +161,19 @@ class Timeline:
         ]
         taken = [self._timed(task, phase.trips) for task in phase.tasks]
         posted: dict[tuple[int, int], float] = {}
-        arrived: dict[int, float] = defaultdict(float)
+        arrived = defaultdict[Hashable, float](float)
         travel = {at: sum(map(self.meter.seconds, task)) for at, task in sends.items()}
+        links = {at: self._receiving_link(task[0]) for at, task in sends.items()}
         for task, trip in phase.runs():
             start = max((lane.seconds for lane in taken[task]), default=0.0)
             if task in sends:
                 posted[task, trip] = start
                 continue
-            for send in awaited[task]:
-                ready = max(posted.pop((send, trip)), arrived[send] if self.meter.cost.overlap else start)
-                arrived[send] = ready + travel[send]
-                start = max(start, arrived[send])
+            for send in sorted(awaited[task]):
+                link = links[send]
+                ready = max(posted.pop((send, trip)), arrived[link] if self.meter.cost.overlap else start)
+                arrived[link] = ready + travel[send]
+                start = max(start, arrived[link])
             for lane, seconds in taken[task].items():
                 lane.seconds = start + seconds
 

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from distir.graph.nodes import ACCUMULATE, COLLECT, INPUT_NAMES, OUTPUT_NAMES, WAIT, Node, Value, leaves, uses
 from distir.graph.phases import Phase
-from distir.ops.analysis import replacements
 
 from .meter import Meter, Usage
 
@@ -113,7 +112,6 @@ class Holdings:
         """The buffers, once each view and each result that takes an operand's place has joined its operand."""
         buffers: list[Buffer] = []
         place: dict[Value, int] = {}
-        overwritten = {old for _, _, node, _, _ in made for old, _ in replacements(node)}
         for first, at, node, usage, results in made:
             if node.blocks:
                 self._inner[at] = self._peak_inside(node)
@@ -121,11 +119,11 @@ class Holdings:
                 shared = dict(zip(results, leaves(node.operands)))
             elif first != at:
                 shared = dict(zip(results, leaves(node.operands[1:])))
-            elif overwritten:
-                is_state = self.length - 1
-                shared = {new: old for old, new in replacements(node) if last[old] in (at, is_state)}
             else:
-                shared = {}
+                is_state = self.length - 1
+                shared = {
+                    new: old for old, new in self._meter.replacements(node) if last[old] in (at, is_state)
+                }
             for value, size in zip(results, usage.sizes):
                 if value in shared and shared[value] in place:
                     old = buffers[index := place.setdefault(value, place[shared[value]])]

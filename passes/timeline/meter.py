@@ -1,12 +1,13 @@
 """What each node of a boxed program costs a rank: work, traffic and memory."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from distir.graph.nodes import (
+    ASYNC,
     FROM_LOCAL,
     INPUT_NAMES,
     OUTPUT_NAMES,
@@ -22,7 +23,8 @@ from distir.graph.nodes import (
     leaves,
 )
 from distir.layout import DYNAMIC, Layout, Mesh, Tensor
-from distir.ops.analysis import call_of, flops_of, rule_of
+from distir.ops.analysis import call_of, flops_of, replacements, rule_of
+from distir.ops.registry import lookup
 from distir.planning.cost import Channel, CostModel
 from distir.planning.reshard import plan_reshard
 from distir.planning.step import LOCAL_KINDS
@@ -60,6 +62,15 @@ class Usage(NamedTuple):
     """Whether each result is the memory of the operand in its place."""
 
 
+class _Kind(NamedTuple):
+    """What nodes with one signature share. `usages` grows with each rank that is asked for."""
+
+    meshes: tuple[Mesh, ...]
+    usages: dict[int, Usage]
+    is_pure: bool
+    is_in_place: bool
+
+
 class Meter:
     """Measures the nodes of a program, and those that passes derive from them, once for each signature.
 
@@ -74,8 +85,9 @@ class Meter:
             for node, usual in zip(program.walk(), priced.walk()):
                 made = zip(leaves(node.results), leaves(usual.results))
                 self._usual.update((value, resized.tensor) for value, resized in made)
-        self._kinds: dict[Node, tuple[tuple[Mesh, ...], dict[int, Usage]]] = {}
-        self._alike: dict[tuple[Any, ...], tuple[tuple[Mesh, ...], dict[int, Usage]]] = {}
+        self._kinds: dict[Node, _Kind] = {}
+        self._alike: dict[tuple[Any, ...], _Kind] = {}
+        self._meshes: dict[Mesh | frozenset[int], Mesh] = {}
         self._bytes: dict[tuple[Tensor, Layout | None, int | None], int] = {}
 
     def copy(self, value: Value) -> Value:
@@ -99,12 +111,15 @@ class Meter:
         return size
 
     def meshes(self, node: Node) -> tuple[Mesh, ...]:
-        """The meshes that have a part in a node. That of its results is the last."""
-        return self._kind(node)[0]
+        """The meshes that have a part in a node. That of its results is the last.
+
+        One mesh stands for all that have the same ranks.
+        """
+        return (self._kinds.get(node) or self._kind(node)).meshes
 
     def usage(self, node: Node, rank: int | None = None) -> Usage:
         """What a node takes of a rank; by default, of the first of its mesh, whose shards are the largest."""
-        meshes, known = self._kinds.get(node) or self._kind(node)
+        meshes, known, _, _ = self._kinds.get(node) or self._kind(node)
         rank = meshes[-1].ids[0] if rank is None else rank
         if rank not in known:
             known[rank] = self._measured(self.priced(node), rank)
@@ -115,17 +130,33 @@ class Meter:
         usage = self.usage(node)
         return usage.seconds + (usage.transfer.seconds if usage.transfer else 0.0)
 
-    def _kind(self, node: Node) -> tuple[tuple[Mesh, ...], dict[int, Usage]]:
-        if (kind := self._kinds.get(node)) is None:
-            values, usual = leaves([*node.operands, *node.results]), self._usual
-            attrs = node.attrs.get("kind") if node.name.startswith(("dist_op.", "comm.")) else id(node.attrs)
-            types = [(usual.get(v, v.tensor), v.layout) for v in values]
-            omitted = [slot is None for slot in node.results]
-            key = (node.name, None if node.name in INPUT_NAMES else attrs, node.mesh, *omitted, *types)
-            if (kind := self._alike.get(key)) is None:
-                kind = self._alike[key] = _meshes_of(node), {}
-            self._kinds[node] = kind
+    def is_pure(self, node: Node) -> bool:
+        """Whether a node stays on one mesh, and gives the same results wherever and however often it runs."""
+        return (self._kinds.get(node) or self._kind(node)).is_pure
+
+    def replacements(self, node: Node) -> Sequence[tuple[Value, Value]]:
+        """Each tensor that a node overwrites, with the result that takes its place."""
+        return replacements(node) if (self._kinds.get(node) or self._kind(node)).is_in_place else ()
+
+    def _kind(self, node: Node) -> _Kind:
+        name, usual = node.name, self._usual
+        if name == STEP:
+            attrs: Hashable = node.attrs["kind"], ASYNC in node.attrs
+        else:
+            attrs = None if name in _SHOWING or name in INPUT_NAMES or name == RESHARD else id(node.attrs)
+        types = [(usual.get(v, v.tensor), v.layout) for v in leaves([*node.operands, *node.results])]
+        key = (name, attrs, node.mesh, *[slot is None for slot in node.results], *types)
+        if (kind := self._alike.get(key)) is None:
+            meshes = tuple(dict.fromkeys(map(self._standing_for, _meshes_of(node)[::-1])))[::-1]
+            is_pure = len(meshes) == 1 and _is_pure(node)
+            kind = self._alike[key] = _Kind(meshes, {}, is_pure, bool(replacements(node)))
+        self._kinds[node] = kind
         return kind
+
+    def _standing_for(self, mesh: Mesh) -> Mesh:
+        if mesh not in self._meshes:
+            self._meshes[mesh] = self._meshes.setdefault(frozenset(mesh.ids), mesh)
+        return self._meshes[mesh]
 
     def priced(self, node: Node) -> Node:
         """A node at the usual sizes."""
@@ -183,6 +214,15 @@ class Meter:
         return self.cost.work_seconds(self.cost.rate(_meshes_of(node)[-1]), flops, moved)
 
 
+def _is_pure(node: Node) -> bool:
+    if node.name == STEP:
+        return ASYNC not in node.attrs
+    entry, results = lookup(node.name), leaves(node.results)
+    if entry is None or node.name in INPUT_NAMES or node.blocks or entry.is_random(node.attrs):
+        return False
+    return bool(results) and all(value.layout and not value.opaque for value in results)
+
+
 def _is_on(layout: Layout | None, rank: int | None) -> bool:
     return layout is None or rank is None or rank in layout.mesh
 
@@ -190,5 +230,4 @@ def _is_on(layout: Layout | None, rank: int | None) -> bool:
 def _meshes_of(node: Node) -> tuple[Mesh, ...]:
     if not node.name.startswith("dist_op."):
         return (mesh_of(node),)
-    laid_out = [value.layout.mesh for value in leaves([*node.operands, *node.results]) if value.layout]
-    return tuple(dict.fromkeys(reversed(laid_out)))[::-1]
+    return tuple(value.layout.mesh for value in leaves([*node.operands, *node.results]) if value.layout)
