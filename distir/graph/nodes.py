@@ -201,7 +201,7 @@ def typed_mesh(node: Node) -> Mesh | None:
     """The mesh that a node's types put it on: that of its results, or of the tensor that it only takes."""
     takes_only = node.name == TO_LOCAL or (node.name in OUTPUT_NAMES and not node.results)
     for value in leaves(node.operands if takes_only else node.results):
-        if value.layout:
+        if value.layout and not value.opaque:  # an opaque type cannot hold its layout
             return value.layout.mesh
     return None
 

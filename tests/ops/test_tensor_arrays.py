@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from distir.tools.opt import main
 from ops.harness import EXAMPLED, floats
 
 import distir
@@ -35,6 +36,15 @@ def test_a_split_tensor_comes_back_whole(plan):
     outputs = distir.run(plan, {"x": x, "at": np.array([1])})
     assert (outputs["y"].tolist(), outputs["length"].tolist()) == (x.tolist(), [2])
     assert not plan.report.fallbacks
+
+
+def test_a_printed_plan_says_where_its_array_is(tmp_path, capsys):
+    annotated = distir.annotate(distir.parse(PROGRAM), distir.Mesh([2, 0, 1]), {"x": "S[0]"})
+    (path := tmp_path / "model.pir").write_text(distir.to_pir(annotated))
+    for passes in "dist-propagate", "dist-box", "dist-fuse", "dist-lower{rank=2}":
+        assert main([str(path), "-p", passes]) == 0
+        path.write_text(text := capsys.readouterr().out)
+    assert text == distir.partition(annotated).text(2)
 
 
 @pytest.mark.parametrize("at", [0, 2, -1])
