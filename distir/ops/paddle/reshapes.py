@@ -73,7 +73,7 @@ def _localize_reshape(_: Call, local: Call) -> dict[str | int, Any]:
 
 
 def _fix_shape(call: Call, sizes: Sequence[int | None]) -> Changes | None:
-    """A constant can spell the shape if it leaves at most one size to be inferred. Else a 0 still keeps one."""
+    """A constant can spell the shape if at most one size is left to infer. Else a 0 still keeps a size."""
     shape = declared_shape(call)
     if 0 in shape:
         return None
