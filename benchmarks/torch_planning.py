@@ -1,4 +1,4 @@
-"""Times `distir.torch.parallelize` on Llama, built on the meta device, for one rank of the fake process group.
+"""Times `distir.torch.parallelize` on Llama, on the meta device, for one rank of the fake process group.
 
 python benchmarks/torch_planning.py [8B] [70B]
 """

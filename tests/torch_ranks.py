@@ -25,6 +25,17 @@ SIZE, PATIENCE = 4, 240
 SLOW = distir.CostModel(latency=0.0, flops=1e6)
 """Makes even tiny ops worth splitting."""
 
+_PRELOADED = [
+    "distir.torch",
+    "pytest",
+    "torch._dynamo.backends.debugging",
+    "torch._inductor.compile_fx",
+    "torch.distributed.checkpoint",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
+]
+"""What takes seconds to import is imported once, before the ranks are forked."""
+
 _pool = []
 
 
@@ -56,7 +67,7 @@ def on_ranks(test):
 
 def _start():
     context, folder = multiprocessing.get_context("forkserver"), tempfile.TemporaryDirectory()
-    context.set_forkserver_preload(["distir.torch", "torch._dynamo", "pytest"])
+    context.set_forkserver_preload(_PRELOADED)
     atexit.register(folder.cleanup)
     atexit.register(_stop)
     for rank in range(SIZE):
@@ -78,7 +89,9 @@ def _serve(rank, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=PATIENCE)
-    dist.init_process_group("gloo", store=dist.FileStore(store, SIZE), rank=rank, world_size=SIZE, timeout=timeout)
+    dist.init_process_group(
+        "gloo", store=dist.FileStore(store, SIZE), rank=rank, world_size=SIZE, timeout=timeout
+    )
     warnings.simplefilter("error", distir.torch.FallbackWarning)
     load = functools.cache(runpy.run_path)
     while True:
@@ -109,7 +122,11 @@ def whole(tensor):
 def assert_close(got, wanted, what="", tolerance=1e-4):
     scale = float(wanted.detach().abs().max()) if wanted.numel() and wanted.is_floating_point() else 0
     torch.testing.assert_close(
-        whole(got), wanted, rtol=tolerance, atol=tolerance * max(scale, 1e-2), msg=lambda text: f"{what}: {text}"
+        whole(got),
+        wanted,
+        rtol=tolerance,
+        atol=tolerance * max(scale, 1e-2),
+        msg=lambda text: f"{what}: {text}",
     )
 
 

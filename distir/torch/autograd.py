@@ -13,7 +13,7 @@ from distir.torch.program import Program
 
 
 class Call(NamedTuple):
-    """A program with the names of its inputs. `reseeded` gives the one in which other outputs get gradients."""
+    """A program with the names of its inputs. `reseeded` gives one in which other outputs get gradients."""
 
     program: Program
     names: Sequence[str]

@@ -16,7 +16,7 @@ from distir.graph.nodes import port
 from distir.passes import partition
 from distir.passes.annotate import annotate_graph, match_names  # type: ignore[import-not-found, unused-ignore]
 from distir.torch.arguments import Arguments
-from distir.torch.capture.joint import OUTPUT, Capture, Mode, capture
+from distir.torch.capture.joint import Capture, Mode, capture
 from distir.torch.costs import measured
 from distir.torch.layouts import own_placements
 from distir.torch.program import Program, digest
@@ -25,7 +25,7 @@ from distir.torch.team import Team
 
 
 class Compiler:
-    """The user's placements and options. The first program settles the layouts of the parameters and buffers."""
+    """The user's placements and options. The first program settles how parameters and buffers lie."""
 
     def __init__(self, team: Team, shard: Mapping[str, Any], options: Mapping[str, Any]) -> None:
         if not isinstance(shard, Mapping) or not all(isinstance(name, str) for name in shard):
@@ -37,11 +37,11 @@ class Compiler:
             )
         self.team, self.options = team, {"auto": not shard, **options}
         cluster = options.get("cluster")
-        if isinstance(cluster, str) and not team.is_alone:  # `local` is measured by torch, and not by MPI
-            self.options["cluster"] = (
-                load_cluster(cluster, partial(measured, team)) if "local" in cluster else cluster
-            )
-        elif cluster is None and options.get("cost") is None and not team.is_alone:
+        if not team.is_alone and isinstance(cluster, str) and "local" in cluster:
+            self.options["cluster"] = load_cluster(
+                cluster, partial(measured, team)
+            )  # by torch, and not by MPI
+        elif not team.is_alone and cluster is None and options.get("cost") is None:
             self.options["cost"] = measured(team).flat()
         self._shard = {name: own_placements(given) for name, given in shard.items()}
         self._first: Program | None = None
@@ -83,31 +83,20 @@ class Compiler:
         }
         first_names = {alias: name for name, each in held.items() for alias in each.names}
         names = [*first_names, *arguments]
-        # A glob is meant for outputs only if it says so. Later calls may lack an argument, such as the labels.
-        shard = {
-            pattern: given
-            for pattern, given in self._shard.items()
-            if not self._first
-            or pattern in names
-            or fnmatch.filter([*names, *captured.result.names], pattern)
-        }
-        outputs = {key: given for key, given in shard.items() if _is_output(key, captured, names)}
-        chosen = match_names(
-            {key: shard[key] for key in shard if key not in outputs}, names, "parameter, buffer or argument"
-        )
+        of_inputs, of_outputs = dict[str, Any](), dict[str, Any]()
+        for pattern, given in self._shard.items():
+            if pattern in names or fnmatch.filter(names, pattern):
+                of_inputs[pattern] = given
+            elif fnmatch.filter(captured.result.names, pattern):
+                of_outputs[pattern] = given
+            elif not self._first:  # a later call may lack an argument, such as the labels
+                match_names({pattern: given}, [*names, *captured.result.names], "tensor of the model")
+        chosen = match_names(of_inputs, names, "input")
         for alias in reversed(names):  # so that the first name of a tied tensor wins
             if alias in chosen:
                 found[first_names.get(alias, alias)] = chosen[alias]
-        found |= match_names(outputs, captured.result.names, OUTPUT)
+        found |= match_names(of_outputs, captured.result.names, "output")
         if self._first:
             planned = self._first.shared.planned
             found |= {name: planned.get(name) or self._first.homes[name].layout for name in held}
         return found
-
-
-def _is_output(pattern: str, captured: Capture, inputs: list[str]) -> bool:
-    return (
-        pattern.startswith(OUTPUT)
-        and pattern not in inputs
-        and bool(fnmatch.filter(captured.result.names, pattern))
-    )

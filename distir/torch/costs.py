@@ -13,7 +13,7 @@ from distir.torch import internals
 from distir.torch.team import Team
 
 _ACCELERATOR_SCALE = 8
-"""An accelerator is given matrices of a side so much larger, or the timings would be of its launches alone."""
+"""An accelerator's matrices have sides so many times longer, or only its launches would be timed."""
 
 
 def measured(team: Team) -> Machines:

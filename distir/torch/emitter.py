@@ -1,4 +1,4 @@
-"""Writes a rank's nodes into a `torch.fx` graph. What depends on no input, and is small, is worked out here."""
+"""Writes a rank's nodes into a `torch.fx` graph. Small results that need no input are worked out here."""
 
 import operator
 from collections import deque
@@ -182,7 +182,9 @@ class Emitter(internals.TorchDispatchMode):
         if node.name in NEED_DENSE or not (entry and entry.rule):
             with self:
                 given = [aten.contiguous(x) for x in given]
-        args, kwargs = schemas.unbound(op, regroup(node.operands, list(given)), node.attrs, self._device)
+        promotes = leaves(node.results)[0].tensor.is_float and not any(x.is_floating_point() for x in given)
+        attrs = schemas.with_floats(op, node.attrs) if promotes else node.attrs
+        args, kwargs = schemas.unbound(op, regroup(node.operands, list(given)), attrs, self._device)
         if folded:
             return op(*args, **kwargs)
         made = regroup(node.results, [schemas.placeholder(value.tensor) for value in leaves(node.results)])

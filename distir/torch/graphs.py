@@ -13,7 +13,7 @@ from distir.torch import internals, peepholes
 aten: Any = torch.ops.aten
 
 CUT = "cut"
-"""The target of the node that takes the outputs. The backward pass comes after it, and gives the gradients."""
+"""The target of the node that takes the outputs. The backward pass comes after it."""
 
 
 @dataclass
@@ -93,7 +93,7 @@ def _module(
 
 
 class _Memory(NamedTuple):
-    """Where a tensor may lie: in what `root` made, and there within some rows of a dimension if that is known."""
+    """Where a tensor may lie: in what `root` made and, if that is known, in some rows of it."""
 
     root: fx.Node
     dim: int | None = None
@@ -127,7 +127,7 @@ def _may_alias(node: Any) -> bool:
 
 
 def _owned(end: Any, seen: dict[fx.Node, list[_Memory]], dense: bool) -> list[fx.Node]:
-    """Nodes for what `end` takes that the caller may overwrite: no two share memory, and none is an input's."""
+    """What `end` takes, for the caller to overwrite: no two share memory, and none is an input's."""
     nodes = []
     for node in end.args[-1]:
         memory, like = _Memory.of(node), node.meta["val"]

@@ -112,7 +112,7 @@ def _input_name(node: Node) -> str | None:
 def _halves(nodes: Sequence[Node], ends: Ends) -> tuple[list[Node], list[Node]]:
     """What the outputs need, and the rest, which starts with the tangents.
 
-    So what is recomputed or gathered again for the gradients is not in the first. A fused step may be in both.
+    So what is recomputed or gathered again for the gradients is in the rest. A fused step may be in both.
     """
     first, rest, tangents, needed = list[Node](), list[Node](), list[Node](), set[Value]()
     for node in reversed(nodes):

@@ -51,7 +51,6 @@ class Home:
         self.box = tuple(slice(*span) for span in layout.box(tensor.shape, team.rank))
         self.shape = layout.local_shape(tensor.shape, team.rank)
         self._is_whole = layout.essential.is_replicated
-        self._whole = [dtensor.Replicate()] * team.mesh.ndim
 
     def shard(self, tensor: Tensor) -> Tensor:
         """This rank's part of a DTensor or of a whole tensor."""
@@ -64,7 +63,7 @@ class Home:
             tensor = tensor.redistribute(placements=self.placements)
         if (part := internals.local(tensor)).shape != self.shape:
             raise RunError(
-                f"rank {self._team.rank} holds {list(part.shape)} of {self.name}, and not {list(self.shape)}: "
+                f"rank {self._team.rank} holds {list(part.shape)} of {self.name}, not {list(self.shape)}: "
                 "give DTensor.from_local the shape and stride of an uneven tensor"
             )
         return part
@@ -80,7 +79,7 @@ class Home:
     def like(self, shard: Tensor, placements: Sequence[dtensor.Placement] | None) -> Tensor:
         """A DTensor with these placements or, with none, the whole tensor."""
         if placements is None:
-            return shard if self._is_whole else internals.local(self.like(shard, self._whole))  # type: ignore[arg-type]
+            return shard if self._is_whole else self.distributed(shard).full_tensor()
         tensor = self.distributed(shard)
         if placements == self.placements:
             return tensor
@@ -88,12 +87,13 @@ class Home:
             placements=[dtensor.Replicate() if p.is_partial() else p for p in placements]
         )
 
-    def scattered(self, whole: Tensor) -> DTensor:
-        """The first rank's tensor as a DTensor with memory of its own. One on the meta device stays there."""
-        if isinstance(whole, DTensor) or whole.is_meta:
-            return self.distributed(self.shard(whole.detach()).clone(memory_format=torch.contiguous_format))
-        copy = whole.detach().to(self._team.device, copy=True, memory_format=torch.contiguous_format)
-        self._team.broadcast(copy.view(-1).view(torch.uint8))
-        return self.distributed(
-            copy if self._is_whole else copy[self.box].clone(memory_format=torch.contiguous_format)
-        )
+    def scattered(self, whole: Tensor, is_meta: bool) -> DTensor:
+        """The first rank's tensor as a DTensor with memory of its own, unless that rank's `is_meta`."""
+        dense, whole = torch.contiguous_format, whole.detach()
+        if isinstance(whole, DTensor):
+            return self.distributed(self.shard(whole).clone(memory_format=dense))
+        if is_meta:
+            return self.distributed(whole.new_empty(self.shape, device="meta"))
+        copy = whole.new_empty(whole.shape, device=self._team.device)
+        self._team.broadcast((copy.copy_(whole) if self._team.leads else copy).view(-1).view(torch.uint8))
+        return self.distributed(copy if self._is_whole else copy[self.box].clone(memory_format=dense))

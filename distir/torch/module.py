@@ -1,6 +1,7 @@
 """`parallelize`, and the module that it gives."""
 
 import copy
+import json
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from xdsl.dialects.builtin import ModuleOp
 
 from distir.arguments import unexpected
+from distir.convert.to_xdsl import write
 from distir.errors import CompileError, RunError
 from distir.passes import Plan
 from distir.torch import autograd, internals
@@ -37,8 +40,8 @@ def parallelize(
 ) -> "ParallelModule":
     """A module that computes what `module` does, on all ranks of a mesh. Every one of them must call this.
 
-    `args` and `kwargs` are the arguments of a typical call, of whose tensors only the types are read. `shard` has
-    placements for parameters, buffers, arguments and outputs, by name or glob. `options` are those of
+    `args` and `kwargs` are the arguments of a typical call, of whose tensors only the types are read. `shard`
+    has placements for parameters, buffers, arguments and outputs, by name or glob. `options` are those of
     `distir.partition`. With no placements, `auto` is the default. `module` itself stays as it is.
     """
     if not isinstance(module, nn.Module) or isinstance(module, ParallelModule):
@@ -54,8 +57,8 @@ def parallelize(
 class ParallelModule(nn.Module):
     """A model whose parameters and buffers are DTensors, and whose calls run this rank's graphs.
 
-    It has the model's submodules and attributes. A call with other shapes, or in another mode, is captured and
-    planned when it is first made, with the parameters where they are.
+    It has the model's submodules and attributes. A call with other shapes, or in another mode, is captured
+    and planned when it is first made, with the parameters where they are.
     """
 
     original: nn.Module
@@ -67,7 +70,7 @@ class ParallelModule(nn.Module):
         mode = self._mode()._replace(grad=True)
         first = compiler.program(module, example, mode)
         # Past `__setattr__`, which would make it a child and so prefix all names.
-        vars(self)["original"] = inner = _with_tensors(module, first)
+        vars(self)["original"] = inner = _with_tensors(module, first, self.team)
         internals.share_contents(self, inner)
         self._held = held_by(inner)
         self._settings = [
@@ -91,8 +94,12 @@ class ParallelModule(nn.Module):
         """This rank's `forward` and `backward` graphs, likewise."""
         return self._latest.graphs
 
+    def to_module(self) -> ModuleOp:
+        """A new distir module of the annotated `aten` program that `plan` is of."""
+        return write(self._latest.captured.program)
+
     def home(self, name: str) -> Home:
-        """How a parameter, a buffer, or an argument or output of the example lies: its `placements` and `box`."""
+        """The `placements` and the rank's `box` of a parameter, a buffer, or a tensor of the example."""
         return self._first.homes[name]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -167,18 +174,23 @@ class ParallelModule(nn.Module):
                 raise
             return getattr(self.original, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in vars(self) and name in vars(vars(self).get("original", self)):
+            setattr(self.original, name, value)
+        else:
+            super().__setattr__(name, value)
+
 
 internals.never_compile(ParallelModule.forward)
 internals.never_compile(internals.active_compiler)
 
 
-def _with_tensors(module: nn.Module, program: Program) -> nn.Module:
+def _with_tensors(module: nn.Module, program: Program, team: Team) -> nn.Module:
     """A copy of a module, with DTensors that lie as the program takes them."""
     copies: dict[int, Any] = {id(tensor): tensor for _, _, tensor in loose_tensors(module)}
-    with torch.no_grad():
-        for name, held in held_by(module).items():
-            tensor = program.homes[name].scattered(held.tensor)
-            copies[id(held.tensor)] = (
-                nn.Parameter(tensor, held.tensor.requires_grad) if held.is_parameter else tensor
-            )
+    held = held_by(module)
+    on_meta = json.loads(team.from_first(json.dumps([each.tensor.is_meta for each in held.values()])))
+    for (name, each), is_meta in zip(held.items(), on_meta):
+        tensor = program.homes[name].scattered(old := each.tensor, is_meta)
+        copies[id(old)] = nn.Parameter(tensor, old.requires_grad) if each.is_parameter else tensor
     return copy.deepcopy(module, copies)

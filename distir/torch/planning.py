@@ -22,8 +22,8 @@ from distir.torch.team import Team
 class SharedPlan:
     """The plan of an annotated program. Every rank reads its `scheduled` form from the same text.
 
-    In that form all inputs and outputs lie as DTensors on the team's mesh can. `pinned` has the layouts of those
-    for which the choice is made, and `alike` names for some the other that they must lie as.
+    In that form all inputs and outputs lie as DTensors on the team's mesh can. `pinned` has the layouts of
+    those for which the choice is made, and `alike` names for some the other that they must lie as.
     """
 
     def __init__(

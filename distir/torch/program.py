@@ -63,7 +63,7 @@ class Program:
         self._forward, self._backward = (compiler(each) if compiler else each.forward for each in graphs)
 
     def shards(self, tensors: Mapping[str, Tensor], keeps: bool = True) -> dict[str, Tensor]:
-        """What `forward` needs of some inputs. If it `keeps` them, it copies those that are to be overwritten."""
+        """What `forward` needs of some inputs. If it `keeps` them, it copies those to be overwritten."""
         shards = {name: self.homes[name].shard(tensor) for name, tensor in tensors.items()}
         for name in self.captured.updates if keeps else ():
             shards[name] = shards[name].clone()

@@ -5,6 +5,7 @@ tensor. Where a tensor lies, and how it is strided, is left out.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -16,24 +17,27 @@ from distir.layout import Tensor
 from distir.layout.tensor import ITEM_SIZES
 from distir.torch.internals import OpOverload, schema_of
 
-_TENSOR, _TENSORS, _SPARSE_LIST, _DTYPE, _DEVICE, _GENERATOR, _DROPPED, _PLAIN = range(8)
-_KINDS = {
-    "Tensor": _TENSOR,
-    "List[Tensor]": _TENSORS,
-    "List[Optional[Tensor]]": _SPARSE_LIST,
-    "ScalarType": _DTYPE,
-    "Device": _DEVICE,
-    "Generator": _GENERATOR,
-    "Layout": _DROPPED,
-    "MemoryFormat": _DROPPED,
-}
+
+class _Kind(Enum):
+    """What becomes of an argument. Each has the types that a schema declares it by."""
+
+    TENSOR = ("Tensor",)
+    TENSORS = ("List[Tensor]",)
+    SOME_TENSORS = ("List[Optional[Tensor]]",)
+    SCALAR = ("number",)
+    DTYPE = ("ScalarType",)
+    DEVICE = ("Device",)
+    GENERATOR = ("Generator",)
+    DROPPED = ("Layout", "MemoryFormat")
+    PLAIN = ()
 
 
 class _Argument(NamedTuple):
     name: str
-    kind: int
+    kind: _Kind
     default: Any
     by_keyword: bool
+    is_required: bool
 
 
 @cache
@@ -42,8 +46,11 @@ def _arguments(op: OpOverload) -> list[_Argument]:
     for each in schema_of(op).arguments:
         declared = each.real_type
         text = str(declared.getElementType() if isinstance(declared, torch.OptionalType) else declared)
-        kind = _DROPPED if each.name == "pin_memory" else _KINDS.get(text, _PLAIN)
-        found.append(_Argument(each.name, kind, each.default_value, each.kwarg_only))
+        kind = next((kind for kind in _Kind if text in kind.value), _Kind.PLAIN)
+        kind = _Kind.DROPPED if each.name == "pin_memory" else kind
+        found.append(
+            _Argument(each.name, kind, each.default_value, each.kwarg_only, not each.has_default_value())
+        )
     return found
 
 
@@ -94,23 +101,23 @@ def bound(
     """The operands and attributes of a call."""
     operands: list[Slot] = []
     attrs: dict[str, Any] = {}
-    for at, (name, kind, default, _) in enumerate(_arguments(op)):
+    for at, (name, kind, default, *_) in enumerate(_arguments(op)):
         given = args[at] if at < len(args) else kwargs.get(name, default)
-        if kind == _TENSOR:
+        if kind == _Kind.TENSOR:
             operands.append(value_of(given) if isinstance(given, torch.Tensor) else None)
             if operands[-1] is None and given is not None:
                 attrs[name] = given
-        elif kind in (_TENSORS, _SPARSE_LIST):
+        elif kind in (_Kind.TENSORS, _Kind.SOME_TENSORS):
             operands.append([value_of(each) for each in given or () if each is not None])
-            if kind == _SPARSE_LIST:
+            if kind == _Kind.SOME_TENSORS:
                 attrs[f"{name}_present"] = tuple(each is not None for each in given)
         elif given is None:
             continue
-        elif kind == _GENERATOR:
+        elif kind == _Kind.GENERATOR:
             raise CompileError(f"{name_of(op)} is given a generator, which the ranks cannot share")
-        elif kind == _DTYPE:  # a default is the dtype's number
+        elif kind == _Kind.DTYPE:  # a default is the dtype's number
             attrs[name] = dtype_name(given if isinstance(given, torch.dtype) else _numbered_dtypes()[given])
-        elif kind == _PLAIN:
+        elif kind in (_Kind.PLAIN, _Kind.SCALAR):
             attrs[name] = tuple(given) if isinstance(given, list | tuple) else given
     return operands, attrs
 
@@ -124,29 +131,26 @@ def _numbered_dtypes() -> list[torch.dtype]:
 def unbound(
     op: OpOverload, operands: Sequence[Any], attrs: Mapping[str, Any], device: torch.device
 ) -> tuple[list[Any], dict[str, Any]]:
-    """The inverse of `bound`: the arguments of a call on `device`, less the keywords that go without saying."""
+    """The inverse of `bound`: the arguments of a call on `device`, less keywords at their defaults."""
     args, kwargs, rest = [], {}, iter(operands)
-    required = [
-        each.name for each in schema_of(op).arguments if each.kwarg_only and not each.has_default_value()
-    ]
-    for name, kind, default, by_keyword in _arguments(op):
+    for name, kind, default, by_keyword, is_required in _arguments(op):
         given = attrs.get(name)
-        if kind == _SPARSE_LIST:
+        if kind == _Kind.SOME_TENSORS:
             present = iter(next(rest) or ())
             given = [next(present) if is_present else None for is_present in attrs[f"{name}_present"]]
-        elif kind in (_TENSOR, _TENSORS):
+        elif kind in (_Kind.TENSOR, _Kind.TENSORS):
             given = given if (operand := next(rest, None)) is None else operand
-        elif kind == _DEVICE:
+        elif kind == _Kind.DEVICE:
             given = device
         elif given is None:
             given = default
-        elif kind == _DTYPE:
+        elif kind == _Kind.DTYPE:
             given = torch_dtype(given)
         elif isinstance(given, tuple | str):
             given = list(given) if isinstance(given, tuple) else str(given)
         if not by_keyword:
             args.append(given)
-        elif name in required or type(given) is not type(default) or given != default:
+        elif is_required or type(given) is not type(default) or given != default:
             kwargs[name] = given
     return args, kwargs
 
@@ -154,3 +158,9 @@ def unbound(
 def takes(op: OpOverload, name: str) -> bool:
     """Whether an op has an argument of this name."""
     return any(each.name == name for each in _arguments(op))
+
+
+def with_floats(op: OpOverload, attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes with floats for the integers that stand for elements. Text spells 2.0 as 2."""
+    numbers = {each.name for each in _arguments(op) if each.kind in (_Kind.TENSOR, _Kind.SCALAR)}
+    return {key: float(x) if key in numbers and type(x) is int else x for key, x in attrs.items()}

@@ -9,20 +9,20 @@ from distir.torch.internals import tensor_tables
 
 
 class Held(NamedTuple):
-    """A parameter or a buffer. A tied one has several `names`, and as many `homes`: a dict and a key in it."""
+    """A parameter or a buffer. A tied one has several `names`, and `places`: each a dict and a key."""
 
     names: list[str]
-    homes: list[tuple[dict[str, Any], str]]
+    places: list[tuple[dict[str, Any], str]]
     is_parameter: bool
 
     @property
     def tensor(self) -> Tensor:
-        table, key = self.homes[0]
+        table, key = self.places[0]
         tensor: Tensor = table[key]
         return tensor
 
     def put(self, tensor: Tensor) -> None:
-        for table, key in self.homes:
+        for table, key in self.places:
             table[key] = tensor
 
 
@@ -34,7 +34,7 @@ def held_by(module: nn.Module) -> dict[str, Held]:
         for table, key, tensor in ((t, key, x) for t in tables for key, x in t.items() if x is not None):
             held = found.setdefault(id(tensor), Held([], [], table is parameters))
             held.names.append(f"{prefix}.{key}" if prefix else key)
-            held.homes.append((table, key))
+            held.places.append((table, key))
     return {held.names[0]: held for held in found.values()}
 
 

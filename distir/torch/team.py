@@ -27,7 +27,7 @@ class Team:
         self.device_mesh, self.rank, ids = device_mesh, dist.get_rank(), self.mesh.ids
         if list(ids) != sorted(ids):
             raise LayoutError(
-                f"the ranks of the mesh must ascend, or torch would permute a DTensor's shards: it has {list(ids)}"
+                f"the mesh's ranks must ascend, or torch would permute a DTensor's shards: not {list(ids)}"
             )
         if self.rank not in self.mesh:
             raise LayoutError(f"rank {self.rank} is not on the mesh, whose ranks are {list(ids)}")
@@ -88,8 +88,8 @@ class Team:
         first, *_ = heard.values()
         if others := [rank for rank, each in heard.items() if each != first]:
             raise CompileError(
-                f"rank {others[0]} differs from rank {self.mesh.ids[0]} in its model, its mode or the shapes of "
-                "its arguments. Pass whole tensors, the same on every rank, or DTensors"
+                f"rank {others[0]} differs from rank {self.mesh.ids[0]} in its model, its mode or the "
+                "shapes of its arguments. Pass whole tensors, the same on every rank, or DTensors"
             )
         return result
 

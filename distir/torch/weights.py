@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from distir.arguments import unexpected
 from distir.errors import CompileError, FormatError
@@ -27,8 +28,8 @@ _INDEX = "model.safetensors.index.json"
 def initialize(model: ParallelModule, init: Callable[[nn.Module], object] | None = None) -> None:
     """Give a model the values that `init` would give the original. Every rank must call this.
 
-    By default each part runs its `reset_parameters`, and then the `_init_weights` of the nearest model around it
-    that has one. The random numbers follow from the first rank's seed, and not from the mesh.
+    By default each part runs its `reset_parameters`, and then the `_init_weights` of the nearest model
+    around it that has one. The random numbers follow from the first rank's seed, and not from the mesh.
     """
     _require_parallel(model)
     _initialize(model, init or _reset, held_by(model))
@@ -99,7 +100,9 @@ def _fill(model: ParallelModule, shards: Mapping[str, Tensor]) -> None:
     held = held_by(model)
     for name, shard in shards.items():
         old = held[name].tensor
-        new: Tensor = model.home(name).distributed(shard.to(model.team.device, old.dtype).contiguous())
+        shard = shard.to(model.team.device, old.dtype).contiguous()
+        placements, mesh = model.home(name).placements, model.team.device_mesh
+        new = DTensor.from_local(shard, mesh, placements, shape=old.shape, stride=old.stride())
         if old.is_meta:
             torch.utils.swap_tensors(
                 old, nn.Parameter(new, old.requires_grad) if held[name].is_parameter else new

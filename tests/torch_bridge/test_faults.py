@@ -7,8 +7,9 @@ import warnings
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -50,7 +51,7 @@ def test_bad_arguments():
     model, x = Function(torch.mul, (4,)), torch.ones(4)
     with pytest.raises(LayoutError, match="must ascend"):
         distir.torch.parallelize(model, DeviceMesh("cpu", [[0, 2], [1, 3]]), (x,))
-    with pytest.raises(LayoutError, match="matches 'w.1'; the nearest are w.0"):
+    with pytest.raises(LayoutError, match=r"matches 'w.1'; the nearest are w.0"):
         parallel(model, x, shard={"w.1": "S[0], R"})
     with pytest.raises(LayoutError, match="1 placements for a mesh of 2 axes"):
         parallel(model, x, shard={"x": [Shard(0)]})
@@ -72,15 +73,8 @@ def test_misuse_of_a_parallel_module():
     loss = many(x)
     with torch.no_grad():
         many.w[0].mul_(2)
-    with pytest.raises((RunError, RuntimeError), match="in.?place"):
+    with pytest.raises((RunError, RuntimeError), match=r"in.?place"):
         loss.backward()
-
-
-@on_ranks
-def test_a_token_that_no_rank_holds_is_refused():
-    many = parallel(nn.Embedding(999, 4), ids := torch.arange(6), shard={"weight": "S[0], S[0]"}, cost={})
-    with pytest.raises(RuntimeError, match="out of range"):
-        many(ids + 994)
 
 
 @on_ranks

@@ -5,9 +5,10 @@ from unittest import mock
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
 import numpy as np
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ops.aten.examples import USES
@@ -127,6 +128,15 @@ def assert_as_numpy(name, operands, **attrs):
     values = regroup(operands, [Value(Tensor(x.shape, x.dtype.name)) for x in leaves(operands)])
     node = Node(name, values, [Value(Tensor(wanted.shape, wanted.dtype.name))], attrs)
     np.testing.assert_allclose(emitted(node)(*map(strided, leaves(operands)))[0], wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize("token", [-1, 9])
+def test_a_token_that_no_rank_holds_is_refused(token):
+    operands = [floats(3, 2), np.array([0, token]), [np.arange(3, 6)], [np.array(9)]]
+    values = regroup(operands, [Value(Tensor(x.shape, x.dtype.name)) for x in leaves(operands)])
+    attrs = {"mode": "select", "axis": 0, "ignored": (), "from_end": False}
+    with pytest.raises(RuntimeError, match="out of range"):
+        emitted(Node("prim.take", values, [Value(Tensor((2, 2)))], attrs))(*map(strided, leaves(operands)))
 
 
 _SIZES, _STARTS = st.integers(0, 4), st.integers(-5, 5)

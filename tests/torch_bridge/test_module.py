@@ -4,8 +4,9 @@ import dataclasses
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
@@ -228,7 +229,9 @@ def test_a_checkpoint_resumes_on_another_mesh(tmp_path):
 def test_all_ranks_have_the_first_ranks_weights_and_plan():
     one, given = Decoder(), batch()
     torch.manual_seed(dist.get_rank())
-    many = distir.torch.parallelize(Decoder() if dist.get_rank() else one, mesh(), kwargs=given)
+    own = [one, Decoder(), Decoder(), Decoder().to("meta")][dist.get_rank()]
+    own.head.weight = own.embed.weight
+    many = distir.torch.parallelize(own, mesh(), kwargs=given)
     assert_close(many(**given)["loss"], one(**given)["loss"])
     dist.all_gather_object(texts := [None] * 4, many.plan.text(3))
     assert len(set(texts)) == 1 and "aten.addmm" in texts[0]
@@ -243,15 +246,20 @@ def test_a_mesh_of_some_of_the_ranks():
     assert_steps_alike(many, one, loss=loss_of, **given)
 
 
+@pytest.mark.parametrize("by_method", [False, True])
 @on_ranks
-def test_the_graphs_pass_through_torch_compile():
-    (many, one), seen = pair(), []
+def test_the_graphs_pass_through_torch_compile(by_method):
+    (many, one), seen = pair(layers=0), []
 
     def backend(graph, inputs):
         seen.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    many.compile(backend=backend, fullgraph=True)
-    for _ in range(2):
-        assert_steps_alike(many, one, loss=loss_of, **batch())
-    assert len(seen) == 2 and all(calls(graph, "all_reduce") for graph in seen)
+    if by_method:
+        many.compile(backend=backend, fullgraph=True)
+    compiled = many if by_method else torch.compile(many, backend=backend)
+    for given in batch(), batch():
+        for model in compiled, one:
+            model(**given)["loss"].backward()
+        assert_alike(many, one)
+    assert len(seen) == 2 and any(calls(graph, "wait_tensor") for graph in seen)

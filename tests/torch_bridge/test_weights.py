@@ -5,8 +5,9 @@ from importlib.util import find_spec
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
+import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import nn
@@ -26,7 +27,7 @@ def on_meta(**options):
 @on_ranks
 def test_initial_values_do_not_depend_on_the_mesh():
     models = [on_meta(), on_meta(shape=(4,), shard={"*.weight": "S[0]"})]
-    with pytest.raises(RunError, match="embed.weight is on the meta device"):
+    with pytest.raises(RunError, match=r"embed.weight is on the meta device"):
         models[0](**batch())
     for model in models:
         weight = model.embed.weight
@@ -52,7 +53,7 @@ def test_an_initializer_may_write_to_any_part():
         nn.init.trunc_normal_(model.w[1], std=1.0, a=-0.5, b=2.0)
         model.w[2].data.uniform_(-3, 1)
 
-    with pytest.raises(CompileError, match="nothing gives w.1, w.2 a value"):
+    with pytest.raises(CompileError, match=r"nothing gives w.1, w.2 a value"):
         distir.torch.initialize(many, lambda model: model.w[0].zero_())
     distir.torch.initialize(many, init)
     init(one := Function(None, *[(201, 99)] * 3).requires_grad_(False))

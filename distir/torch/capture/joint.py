@@ -24,7 +24,6 @@ from distir.torch.capture.simplify import pair_draws, restore_causal, restore_gr
 from distir.torch.capture.structure import Structure
 from distir.torch.state import Held, held_by, loose_tensors
 
-OUTPUT = "output"
 _PORTS = (DATA, PARAMETER, SHADOW_OUTPUT)
 
 
@@ -116,9 +115,11 @@ class _Tracer:
             stack.enter_context(internals.functionalizing())
             stack.enter_context(self.recorder)
             with torch.autocast("cpu", self.mode.autocast, self.mode.autocast is not None):
-                result = Structure(call(given), OUTPUT)
+                result = Structure(call(given), "output")
             outputs = dict(zip(result.names, result.tensors))
             for name, tensor in outputs.items():
+                if name in self.inputs:
+                    raise CompileError(f"its result {name!r} has the name of a parameter or an argument")
                 self._output(name, tensor)
             updates = self._updates()
             differentiable = [name for name, x in outputs.items() if x.requires_grad and self.mode.grad]

@@ -12,7 +12,7 @@ from distir.torch.kernels.table import Site, kernel
 from distir.torch.schemas import torch_dtype
 
 _ALIGNMENT, _ROWS = 16, 32
-"""CUDA's efficient kernel needs a mask's rows to be a multiple of the first, and pads its sums to the second."""
+"""CUDA's efficient kernel needs a mask's rows padded to the first, and pads its sums to the second."""
 
 
 def _backend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, site: Site) -> str:
@@ -40,7 +40,7 @@ def _backend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool,
 
 
 def _dense(*tensors: Tensor) -> list[Tensor]:
-    """Fused kernels need a last stride of 1. Heads mostly lie within positions already, and are then not copied."""
+    """Fused kernels need a last stride of 1. Heads that lie within positions, as usual, are not copied."""
     return [aten.contiguous(x.transpose(1, 2)).transpose(1, 2) for x in tensors]
 
 
@@ -141,7 +141,8 @@ def _backward(
             sums = torch.constant_pad_nd(sums, (0, -q.shape[2] % _ROWS), math.inf)
             dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
                 *_dense(grad, q, _repeated(k, heads), _repeated(v, heads)), _aligned(mask, q, k),
-                *_dense(out), aten.contiguous(sums), *state, 0.0, [True, True, True, False], is_causal, scale=scale,
+                *_dense(out), aten.contiguous(sums), *state, 0.0, [True, True, True, False], is_causal,
+                scale=scale,
             )  # fmt: skip
             return dq, _unrepeated(dk, k), _unrepeated(dv, v)
     # A mask of the lowest finite number swallows the sums, so the weights are worked out anew.

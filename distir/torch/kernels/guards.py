@@ -17,9 +17,9 @@ def _names(text: str) -> set[str]:
 
 
 NEED_DENSE = _names("""
-    native_group_norm native_group_norm_backward native_layer_norm_backward
-    native_batch_norm_backward _weight_norm_interface _weight_norm_interface_backward view_as_complex view.dtype
-    nll_loss2d_backward adaptive_max_pool3d_backward
+    native_group_norm native_group_norm_backward native_layer_norm_backward native_batch_norm_backward
+    _weight_norm_interface _weight_norm_interface_backward view_as_complex view.dtype nll_loss2d_backward
+    adaptive_max_pool3d_backward
 """)
 """Ops with a rule whose operands must be contiguous. So must those of any op without one."""
 
