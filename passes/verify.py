@@ -25,6 +25,7 @@ from distir.graph.nodes import (
 from distir.layout import Layout, Mesh
 
 from .signatures import Signatures
+from .tensor_arrays import Elements, split_arrays
 
 
 def mesh_of(node: Node) -> Mesh:
@@ -37,10 +38,12 @@ def mesh_of(node: Node) -> Mesh:
 
 def verify_layouts(program: Block) -> None:
     """Refuse an op whose types hide a collective, as those that dist-propagate did not derive may."""
-    signatures = Signatures()
+    signatures, arrays = Signatures(), split_arrays(program)
     for node in program.walk():
         if node.blocks:
             _verify_control_flow(node)
+        elif node in arrays:
+            _verify_elements(node, arrays[node])
         elif node.name == WAIT:
             for pair in zip(leaves(node.operands), leaves(node.results)):
                 _require_alike(node, pair, "an operand and its result")
@@ -76,6 +79,14 @@ def _verify_control_flow(node: Node) -> None:
             raise _fault(node, f"is steered by a value that is [{value.layout}], not replicated")
     for at, edge in enumerate(flow.edges()):
         _require_alike(node, [edge.result, *edge.sources, *edge.arguments], f"result {at}")
+
+
+def _verify_elements(node: Node, elements: Elements) -> None:
+    if any(layouts := _essential(elements.stored + elements.loaded)):
+        factors, mesh = elements.factors, mesh_of(node)
+        needs, gives = factors.layouts(mesh, factors.follow(mesh, layouts))
+        if layouts != [*needs, *gives]:
+            raise _fault(node, f"needs the elements of its array to lie alike, not {_spelled(layouts)}")
 
 
 def _verify_rule(node: Node, signatures: Signatures) -> None:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from itertools import chain
 from typing import NamedTuple
 
 from distir.errors import CompileError
@@ -32,6 +33,7 @@ from distir.graph.nodes import (
     uses,
 )
 from distir.layout import Layout, Mesh, Tensor
+from distir.layout.tensor import NOMINAL_EXTENT
 from distir.ops.analysis import ignores_by_products, is_paddle_collective
 from distir.ops.rule_helpers import is_bounded
 from distir.planning.choices import Bound, Chooser
@@ -40,6 +42,7 @@ from distir.planning.search import Edge, Problem
 
 from ..options import Options
 from ..signatures import Signature, Signatures
+from ..tensor_arrays import Elements, split_arrays
 from ..usual_sizes import usual_shapes
 from .assign_meshes import MeshAssignment
 from .infer_inputs import infer_inputs
@@ -98,6 +101,7 @@ class ShardingProblem:
         self._state_of = {port(node): name for name, node in program.state().items()}
         self._bounded: set[Value] = set()
         """The results of bounded ops."""
+        self._arrays, self._array_variables = split_arrays(program), dict[int, int]()
         self._by_products: dict[Value, Node] = {}
         self._repeats = 1
         """How often the node at hand runs."""
@@ -176,7 +180,37 @@ class ShardingProblem:
             return self._reinterpret(node, mesh)
         if name.startswith(("dist_op.", "comm.")) or is_paddle_collective(node):
             raise CompileError(f"{name} belongs to a program that is already partitioned", node.location)
+        if (elements := self._arrays.get(node)) is not None:
+            return self._array_access(node, mesh, elements)
         return self._compute(node, mesh, operands, results)
+
+    def _array_access(self, node: Node, mesh: Mesh, elements: Elements) -> Action:
+        """One variable lays out all the elements of an array. The array itself, and indices, are whole."""
+        stored, loaded, factors = elements
+        if id(elements) not in self._array_variables:
+            tensors = [value.tensor for value in stored + loaded]
+            self._array_variables[id(elements)] = self._add(Chooser(factors, mesh, tensors), stored, [])
+        variable, operands, results = (
+            self._array_variables[id(elements)],
+            leaves(node.operands),
+            leaves(node.results),
+        )
+        self._want_whole([value for value in operands if value not in stored], mesh)
+        for value in results:
+            if value in loaded:
+                self._sources[value] = _Source(variable, loaded.index(value), self._repeats)
+            else:
+                self._add(self._fixed(Layout.replicated(mesh, value.ndim)), [], [value])
+
+        def emit(w: _Writing) -> None:
+            chosen = dict(zip(stored + loaded, chain(*w.layouts(variable))))
+            needs, gives = (
+                [chosen.get(v) or Layout.replicated(mesh, v.ndim) for v in side]
+                for side in (operands, results)
+            )
+            w.emitter.place(node, mesh, needs, gives)
+
+        return emit
 
     def _add(
         self, chooser: Chooser, operands: Sequence[Value], results: Sequence[Value], written: bool = False
@@ -345,7 +379,9 @@ class ShardingProblem:
         controls = steering(flow.controls)
         carried = [None if is_local else self._carried(node, edge, mesh) for edge in flow.edges()]
         entering = controls + carried[: len(flow.initial)]
-        outside, self._repeats = self._repeats, self._repeats * (ASSUMED_TRIPS if flow.is_loop else 1)
+        # A loop that fills an array makes a dynamic dimension, and so is priced as one.
+        trips = ASSUMED_TRIPS if self._arrays.keys().isdisjoint(node.blocks[0].nodes) else NOMINAL_EXTENT
+        outside, self._repeats = self._repeats, self._repeats * (trips if flow.is_loop else 1)
         arguments, leaving = steering(flow.counters) + carried, steering(flow.conditions) + carried
         for argument, variable in zip(flow.counters + flow.arguments, arguments):
             if variable is not None:

@@ -78,3 +78,12 @@ def test_paddles_kernels_are_not_advised_for_an_array():
     module = distir.parse(PROGRAM.replace("array_length", "array_size"))
     with pytest.raises(distir.DistirError, match=r"has no kernel, so this program cannot be run(?!;)"):
         distir.run(module, {})
+
+
+@pytest.mark.parametrize("placements", ["S[0], S[1]", "S[1], R", "S[0], S[0]"])
+def test_an_array_holds_shards(placements):
+    shards = {"x": placements, "y": placements}
+    plan = distir.partition(distir.annotate(distir.parse(PROGRAM), distir.Mesh([[0, 1], [2, 3]]), shards))
+    x = floats(5, 2)
+    np.testing.assert_array_equal(distir.run(plan, {"x": x, "at": np.array([1])})["y"], x)
+    assert not plan.report.collectives

@@ -20,7 +20,7 @@ from paddle_bridge import edited_json, real_models  # noqa: E402
 BOTH = ("numpy", "paddle")
 
 
-@pytest.mark.parametrize("name", ["text_detector", "recognizer", "patches", "shufflenet"])
+@pytest.mark.parametrize("name", ["text_detector", "recognizer", "cells", "patches", "shufflenet"])
 def test_a_batch_split_moves_nothing(name, tmp_path):
     assert real_models.check(name, tmp_path, BOTH) == 0
 
@@ -28,10 +28,6 @@ def test_a_batch_split_moves_nothing(name, tmp_path):
 @pytest.mark.parametrize("name", ["layout_detector", "layout_detector_of_any_size"])
 def test_a_detector_only_gathers_the_output_that_merges_the_batch_with_its_boxes(name, tmp_path):
     assert real_models.check(name, tmp_path, BOTH) == 1
-
-
-def test_a_loop_over_a_cell_gives_paddles_results(tmp_path):
-    real_models.check("cells", tmp_path, BOTH)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,5 @@
 """Lists of tensors that grow at run time, and the stacks by which a loop or a branch hands values to its
-gradient. Every rank holds all of one."""
+gradient. These rules leave them whole; the search lays out an array's elements by `stores` and `loads`."""
 
 from typing import Any
 
