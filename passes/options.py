@@ -29,6 +29,8 @@ SIZE = "size"
 SCHEDULE, RECOMPUTE, REGATHER, SCHEDULED = "schedule", "recompute", "regather", "scheduled"
 """The settings for the order of a pipeline, what may be recomputed, the least bandwidth of the links on which
 weights are gathered for each micro-batch, and the scheduling passes that have run."""
+SQUEEZE = "squeeze"
+"""The setting by which recomputation seeks the least peak step by step, where aiming at the bound fails."""
 SCHEDULES = ONE_F_ONE_B, INTERLEAVED, ZERO_BUBBLE = "1f1b", "interleaved", "zero-bubble"
 RECOMPUTING = AUTO, MARKED, ALL, NONE = "auto", "marked", "all", "none"
 SCHEDULING = ("stages", "micro_batches", SCHEDULE, RECOMPUTE)

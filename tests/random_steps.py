@@ -182,7 +182,12 @@ def random_plan(module, seed, meshes=("2", "4", "2x2", "2x3", "3", "4x2")):
     }
     if meshes:
         mesh = distir.Mesh(draw.choice(meshes))
-        module, options["auto"] = distir.annotate(module, mesh), True
+        options["auto"], rest = draw.random() < 0.3, ", R" * (mesh.ndim - 1)
+        names = read(module).inputs()
+        placements = {
+            name: draw.choice(["R", "S[0]", "S[0]"]) + rest for name in names if not options["auto"]
+        }
+        module = distir.annotate(module, mesh, placements)
         options["stages"] = draw.choice([n for n in (1, 2, 2, 3, 4) if mesh.shape[0] % n == 0])
         if draw.random() < 0.3:
             options["cluster"] = (

@@ -15,20 +15,23 @@ from distir.planning.search import MemoryPrice
 
 from ..flow import may_train
 from ..fuse import BUCKET_BYTES
-from ..options import BUCKET, MEMORY, Options
+from ..options import BUCKET, MEMORY, SQUEEZE, Options
 from ..plan import Plan
 from ..plan.shortage import what_takes_memory
 from .search import Planner
 from .weights import SMALL_PROGRAM, weigh_weights
 
 HALVINGS = 3
+NEAREST = 4
+"""How many of the plans that come nearest to the bound are squeezed, if none fits."""
 NEAR_BUCKETS = 8
 """A plan that is further than so many buckets from the bound is not tried without fusion."""
 MOST_ANNOTATIONS = 200
 ANNOTATION_BUDGET = 100_000
 """How many ops may be planned, over all the plain annotations that are tried."""
 SPARE_EFFORT = 1 / 5
-"""The share of both limits that is spent when a plan fits already, and only a quicker one is sought."""
+"""The share of both limits that is spent when a plan fits already, or none is within `NEAR` times the bound."""
+NEAR = 1.5
 
 _Spread = tuple[int | None, ...]
 """For each mesh axis, the dimension that it splits."""
@@ -46,7 +49,8 @@ def best_plan(program: Block, options: Options) -> Plan:
     has_loop = any(node.name == TASK for node in program.nodes)
     if options.memory is None and not options.cost.overlap:
         return planner.quickest()
-    found, is_small = _Found(options.memory), len(program.nodes) <= SMALL_PROGRAM
+    is_small = len(program.nodes) <= SMALL_PROGRAM
+    found = _Found(options.memory, NEAREST if is_small else 1)
     plain = planner.quickest() if is_small or not (has_loop or options.cost.overlap) else None
     if plain and found.offer(plain) and not (plain.has_recomputed or options.cost.overlap):
         return plain
@@ -56,8 +60,10 @@ def best_plan(program: Block, options: Options) -> Plan:
     if is_tight and options.memory is not None and (is_small or not (options.auto and options.cluster)):
         unbounded = (plain or planner.quickest()).with_settings({MEMORY: None})
         _raise_prices(planner, found, unbounded)
-        if options.auto and not has_loop:
+        if options.auto and not (has_loop or options.pipeline):
             _try_annotations(planner, found, unbounded.report.seconds)
+    if is_small and not found.fitting:
+        found.squeeze()
     if best := found.fitting or found.possible:
         return best
     raise found.refusal()
@@ -66,12 +72,13 @@ def best_plan(program: Block, options: Options) -> Plan:
 class _Found:
     """The best of the plans offered. Keeping them all would take many times the program's memory."""
 
-    def __init__(self, memory: int | None) -> None:
-        self.memory = math.inf if memory is None else memory
+    def __init__(self, memory: int | None, kept: int) -> None:
+        self.memory, self._kept = math.inf if memory is None else memory, kept
         self.fitting: Plan | None = None
         self.possible: Plan | None = None
         """The quickest plan that fits if the dynamic sizes are smaller than assumed."""
-        self._least: Plan | None = None
+        self._nearest: list[Plan] = []
+        """While none fits, the `kept` plans with the least peaks."""
 
     def offer(self, plan: Plan) -> bool:
         """Says whether the plan fits, if need be without fusion."""
@@ -83,20 +90,29 @@ class _Found:
 
     def _fits(self, plan: Plan) -> bool:
         if plan.report.peak_bytes <= self.memory:
-            self.fitting, self.possible, self._least = _quicker(self.fitting, plan), None, None
+            self.fitting, self.possible, self._nearest = _quicker(self.fitting, plan), None, []
             return True
         if self.fitting is None:
             if plan.least_peak_bytes <= self.memory:
                 self.possible = _quicker(self.possible, plan)
-            if self._least is None or plan.least_peak_bytes < self._least.least_peak_bytes:
-                self._least = plan
+            self._nearest = sorted([*self._nearest, plan], key=lambda each: each.least_peak_bytes)[
+                : self._kept
+            ]
         return False
 
+    @property
+    def is_near(self) -> bool:
+        """Whether no plan fits, but some plan almost does."""
+        return any(plan.least_peak_bytes <= NEAR * self.memory for plan in self._nearest)
+
+    def squeeze(self) -> None:
+        """Offer the plans that came nearest again, with as much recomputation as it takes."""
+        plans, self._nearest = self._nearest, []
+        for plan in plans:
+            self.offer(plan.with_settings({SQUEEZE: True}))
+
     def refusal(self) -> DoesNotFit:
-        assert self._least is not None
-        plan = self._least
-        if (resident := plan.timeline.resident_bytes) > self.memory:  # so nothing was recomputed
-            plan = min(plan, plan.with_settings({MEMORY: resident}), key=lambda each: each.least_peak_bytes)
+        plan = self._nearest[0]
         peak = plan.least_peak_bytes
         error = DoesNotFit(
             f"no plan was found that fits in {self.memory:,} bytes a rank: the least peak found is "
@@ -144,7 +160,9 @@ def _try_annotations(planner: Planner, found: _Found, floor: float) -> None:
     program, options = planner.program, replace(planner.options, auto=False)
     most = min(MOST_ANNOTATIONS, ANNOTATION_BUDGET // len(planner.sharding.problem.choosers) + 1)
     for count, inputs in enumerate(itertools.islice(_plain_annotations(planner, found.memory), most), 1):
-        if found.fitting and (count > most * SPARE_EFFORT or found.fitting.report.seconds <= 1.01 * floor):
+        if found.fitting and found.fitting.report.seconds <= 1.01 * floor:
+            return
+        if count > most * SPARE_EFFORT and not found.is_near:
             return
         with suppress(CompileError):  # `strict` may refuse what the annotation needs
             found.offer(Planner(program, options, inputs).quickest())

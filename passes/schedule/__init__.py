@@ -28,6 +28,7 @@ from ..options import (
     REGATHER,
     SCHEDULE,
     SCHEDULED,
+    SQUEEZE,
     CostedPass,
     as_recomputing,
     as_schedule,
@@ -40,10 +41,6 @@ from ..timeline.meter import Meter
 STEPS = PIPELINE, REORDER, RECOMPUTING, OVERLAP = "pipeline", "reorder", "recompute", "overlap"
 RESERVE_SHARE, RESERVED_TRANSFERS = 0.06, 3
 """Recomputation leaves room for so many large transfers to overlap, but no more than this share."""
-SQUEEZE = 0.8
-"""By what factor the peak is lowered at a time, when the least is sought."""
-SQUEEZED_NODES = 4000
-"""The least peak of a larger program is not sought."""
 
 
 class Scheduler:
@@ -123,25 +120,19 @@ class Scheduler:
 
     def _recompute(self) -> None:
         from .marks import marked_drops
-        from .recompute import fit, with_drops
+        from .recompute import fit, squeezed, with_drops
 
         if self._mode != NONE and (drops := marked_drops(self._phases, self._meter, self._mode == ALL)):
             self._phases = with_drops(self._phases, drops, self._meter)
         if self._bound is None:
             return
-        first, weights_only = self.timeline, self._mode != AUTO
-        if first.resident_bytes > self._bound:
+        first, bound, weights_only = self.timeline, self._bound, self._mode != AUTO
+        if self._settings.get(SQUEEZE):
+            best = squeezed(first, bound, weights_only)
+        elif first.resident_bytes <= bound:
+            best = fit(first, bound, self._reserve(bound), weights_only)
+        else:
             return
-        is_large = sum(1 for _ in self._boxed.walk()) > SQUEEZED_NODES
-        best = fit(first, self._bound, self._reserve(self._bound), weights_only, is_large)
-        if best.peak_bytes > self._bound and not is_large:
-            # These steps do not depend on the bound, so the least peak that an error names can be had.
-            best, lower = first, first
-            while best.peak_bytes > self._bound:
-                lower = fit(best, int(best.peak_bytes * SQUEEZE), 0, weights_only, gives_up=False)
-                if lower is best:
-                    break
-                best = lower
         self.has_recomputed = best is not first
         self._adopt(best)
 

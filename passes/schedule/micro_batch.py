@@ -42,7 +42,8 @@ MOST_SEEDS = 4
 
 def batch_of(program: Block) -> Rows | None:
     """The rows along which most of a canonical program's work can be cut, if there are any."""
-    if any(node.name in (TO_LOCAL, MICRO_BATCHES) for node in program.walk()):
+    names = {node.name for node in program.walk()}
+    if names & {TO_LOCAL, MICRO_BATCHES} or any(entry.stateful for entry in filter(None, map(lookup, names))):
         return None
     data = Flow(program.nodes).data
     met = {value: None for node in program.nodes for value in uses(node) if value in data}

@@ -34,7 +34,10 @@ HIDDEN_SHARE = 0.1
 """What traffic that can overlap work counts for."""
 SEGMENTS = 4
 """Values that can only be made again together may take one such part of the room."""
-HOPELESS = 1.15
+OUT_OF_REACH = 1.15
+"""A peak that stays this many times the bound is given up on."""
+SQUEEZE = 0.9
+"""By what factor the peak is lowered at a time, when the least is sought."""
 MARGIN = 0.004
 """By what share of the bound a round aims lower, for what it cannot foresee."""
 
@@ -92,12 +95,11 @@ class _Remaking:
             self.phase.tasks[task].append(each)
 
 
-def fit(timeline: Timeline, bound: int, reserve: int, weights_only: bool, gives_up: bool) -> Timeline:
+def fit(timeline: Timeline, bound: int, reserve: int, weights_only: bool) -> Timeline:
     """The timeline of a program that recomputes enough to stay within `bound`, or as near as it gets.
 
     `reserve` more bytes are freed if that can be done at once. With `weights_only`, nothing is made again but
-    what comes of the weights alone, such as a gathered weight. If it `gives_up`, it does so as soon as the
-    bound seems far out of reach.
+    what comes of the weights alone, such as a gathered weight.
     """
     best, meter = timeline, timeline.meter
     for turn in range(MOST_ROUNDS):
@@ -111,7 +113,7 @@ def fit(timeline: Timeline, bound: int, reserve: int, weights_only: bool, gives_
                 taken.update(own)
                 aim = limit - int(bound * MARGIN)
                 knapsack = _Knapsack(timeline, lane, aim, weights, weights_only)
-                if gives_up and aim + knapsack.shortfall > bound * HOPELESS:
+                if aim + knapsack.shortfall > bound * OUT_OF_REACH:
                     return best
                 drops |= knapsack.drops
         if not drops:
@@ -119,9 +121,19 @@ def fit(timeline: Timeline, bound: int, reserve: int, weights_only: bool, gives_
         timeline = Timeline(with_drops(timeline.phases, drops, meter), meter)
         if timeline.peak_bytes < best.peak_bytes:
             best = timeline
-        elif turn > 1:
+        elif turn:
             break
     return best
+
+
+def squeezed(timeline: Timeline, bound: int, weights_only: bool) -> Timeline:
+    """As `fit`, but in steps that do not depend on the bound. So the least peak that it finds can be had."""
+    while timeline.peak_bytes > bound:
+        lower = fit(timeline, int(timeline.peak_bytes * SQUEEZE), 0, weights_only)
+        if lower.peak_bytes > timeline.peak_bytes * (1 - MARGIN):
+            return lower
+        timeline = lower
+    return timeline
 
 
 class _Recipe(NamedTuple):

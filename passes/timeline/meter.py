@@ -218,7 +218,13 @@ def _is_pure(node: Node) -> bool:
     if node.name == STEP:
         return ASYNC not in node.attrs
     entry, results = lookup(node.name), leaves(node.results)
-    if entry is None or node.name in INPUT_NAMES or node.blocks or entry.is_random(node.attrs):
+    if (
+        entry is None
+        or node.name in INPUT_NAMES
+        or node.blocks
+        or entry.stateful
+        or entry.is_random(node.attrs)
+    ):
         return False
     return bool(results) and all(value.layout and not value.opaque for value in results)
 

@@ -186,7 +186,10 @@ def test_totals_agree_with_the_report(seed):
     shares = [collective.busiest for collective in explanation.collectives]
     totals = [sum(share[at] for share in shares) for at in range(4)]
     assert totals[:3] == [report.collectives, report.received_bytes, report.sent_bytes]
-    assert totals[3] + report.flops / plan.cost.flops == pytest.approx(report.seconds)
+    busy = totals[3] + report.flops / plan.cost.flops
+    assert busy <= report.seconds * (1 + 1e-9)  # the rest is spent waiting for ranks that have other work
+    if len(plan.timeline.lanes) == 1 and len({load.received_bytes for load in plan.loads.values()}) == 1:
+        assert busy == pytest.approx(report.seconds)
     steps = [
         node for node in plan.boxed.walk() if node.name == STEP and node.attrs["kind"] not in LOCAL_KINDS
     ]
