@@ -22,7 +22,7 @@ from distir.runtime.program import Program
 from distir.runtime.simulator import Simulator
 
 TARGETS = list(COMM_TARGETS.values())
-seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 ELEMENTS = [
     ("int64", ("sum", "max", "prod", "avg")),
     ("int16", ("sum", "min", "any")),

@@ -1,7 +1,8 @@
 """Hands straight-line programs to Paddle's Executor, on the CPU."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from itertools import count
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distir.dialects.attributes import STRING
-from distir.dtypes import Array, dtype_named
+from distir.dtypes import Array, dtype_named, name_of
 from distir.errors import RunError
 from distir.formats.paddle.library import import_paddle
 from distir.formats.paddle.values import DTYPE, INT_ARRAY, PLACE, VERSION, Record, write_type, write_value
@@ -173,6 +174,17 @@ def _summary(error: Exception) -> str:
     return f"{' '.join(text.split()).lstrip('- '):.600}"
 
 
+@contextmanager
+def _on_this_thread(core: Any) -> Iterator[None]:
+    """By default the Executor hands ops to a pool of threads, which would fight other ranks for the cores."""
+    flags, name = core.globals(), "FLAGS_enable_pir_in_executor_trace_run"
+    before, flags[name] = flags[name], True
+    try:
+        yield
+    finally:
+        flags[name] = before
+
+
 class _Executor:
     """Paddle's Executor without its Python wrapper, which would need the whole process in static mode."""
 
@@ -200,11 +212,12 @@ class _Executor:
             for name, array in feeds.items():
                 tensor, bits = (
                     core.DenseTensor(),
-                    array.view(np.uint16) if array.dtype.name == "bfloat16" else array,
+                    array.view(np.uint16) if name_of(array.dtype) == "bfloat16" else array,
                 )
                 tensor.set(bits, core.CPUPlace(), array.size >= _FEW_ELEMENTS and array.flags.aligned)
                 core.set_feed_variable(self._scope, tensor, name, 0)
-            tensors = self._executor.run(list(feeds), False)._move_to_list()
+            with _on_this_thread(core):
+                tensors = self._executor.run(list(feeds), False)._move_to_list()
             results = [np.array(tensor) if tensor._is_initialized() else None for tensor in tensors]
         for at in sorted(rooms):
             results.insert(at, rooms[at])
