@@ -57,4 +57,4 @@ def _key(leaf: Any) -> Hashable:
         return leaf.shape, leaf.dtype, leaf.requires_grad
     if holds_tensors(leaf):  # it may have been empty when it was captured
         return object()
-    return type(leaf), leaf if isinstance(leaf, Hashable) else repr(leaf)
+    return type(leaf).__name__, leaf if isinstance(leaf, Hashable) else repr(leaf)

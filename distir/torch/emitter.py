@@ -72,7 +72,7 @@ class Emitter(internals.TorchDispatchMode):
         stand_ins, named = pytree.tree_map_only(Tensor, lambda x: x.to("meta"), (args, dict(kwargs)))
         if "device" in kwargs:
             named["device"], kwargs = "meta", {**kwargs, "device": self._device}
-        made = None if func is aten._assert_async.msg else func(*stand_ins, **named)
+        made: Any = None if func is aten._assert_async.msg else func(*stand_ins, **named)
         if func is aten.to.dtype and args[0].dtype == made.dtype:
             return args[0]
         if internals.schema_of(func).is_mutable:  # the caller is given its own tensor back
@@ -103,7 +103,7 @@ class Emitter(internals.TorchDispatchMode):
         def argument(given: Any) -> Any:
             return self.node_of(given) if isinstance(given, Tensor) else given
 
-        args, kwargs = fx.node.map_aggregate((tuple(args), dict(kwargs)), argument)  # type: ignore
+        args, kwargs = fx.node.map_aggregate((tuple(args), dict(kwargs)), argument)
         bind(made, self.graph.call_function(op, args, kwargs))  # type: ignore[arg-type]
         return made
 

@@ -79,7 +79,8 @@ def _new(op: Any, like: fx.Node, *args: Any) -> fx.Node:
 
 
 def _simpler(node: Any) -> Any:
-    op, x = node.target, node.args[0] if node.args else None
+    op = node.target
+    x: Any = node.args[0] if node.args else None
     if op in (aten.alias.default, aten.detach.default) or (op is _EXPAND and _like(node, x)):
         return x
     if _scale(node) == 1 or (op is aten.pow.Tensor_Scalar and node.args[1] == 1 and _like(node, x)):

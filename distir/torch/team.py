@@ -32,9 +32,9 @@ class Team:
         if self.rank not in self.mesh:
             raise LayoutError(f"rank {self.rank} is not on the mesh, whose ranks are {list(ids)}")
         kind = device_mesh.device_type
-        self.device = torch.device(
-            kind, None if kind == "cpu" else torch.get_device_module(kind).current_device()
-        )
+        self.device = torch.device(kind)
+        if kind != "cpu":
+            self.device = torch.device(kind, torch.get_device_module(kind).current_device())
         self._is_world = len(ids) == dist.get_world_size()
         self.is_alone = len(ids) == 1 or dist.get_backend() == "fake"
         """Whether no other rank answers: the fake process group plays one rank of many."""

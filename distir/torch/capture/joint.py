@@ -163,7 +163,7 @@ class _Tracer:
     def _updates(self) -> dict[str, str]:
         if any(self._value(tensor) is not value for tensor, value in self.loose):
             raise CompileError("it overwrites a tensor that is a plain attribute: register that as a buffer")
-        updates = {}
+        updates: dict[str, str] = {}
         for name, (stand_in, value) in self.inputs.items():
             final = self.held[name].tensor if name in self.held else stand_in
             if not isinstance(final, Tensor) or schemas.type_of(final) != value.tensor:

@@ -86,9 +86,9 @@ def restore_groups(nodes: list[Node]) -> list[Node]:
     changed: dict[Node, Node] = {}
     for node in (node for node in nodes if node.name == FORWARD):
         query, *repeated = leaves(node.operands)[:3]
-        key, value = map(unrepeated, repeated)
-        if key is None or value is None or key.shape[1] != value.shape[1]:
+        if len(found := leaves(map(unrepeated, repeated))) < 2 or found[0].shape[1] != found[1].shape[1]:
             continue
+        key, value = found
         grouped = {node: replace(node, operands=[query, key, value, node.operands[3]])}
         for back in users.get(leaves(node.results)[1], ()):
             grads, narrow = leaves(back.results)[1:3], [Value(key.tensor), Value(value.tensor)]

@@ -61,7 +61,8 @@ def _aligned(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
         return None
     keys = k.shape[2]
     padded = torch.constant_pad_nd(mask.to(q.dtype).expand(*mask.shape[:-1], keys), (0, -keys % _ALIGNMENT))
-    return aten.contiguous(padded)[..., :keys].expand(*q.shape[:3], keys)
+    dense: Tensor = aten.contiguous(padded)
+    return dense[..., :keys].expand(*q.shape[:3], keys)
 
 
 def _additive(mask: Tensor | None, q: Tensor) -> Tensor | None:
