@@ -61,7 +61,7 @@ class Flow:
                 continue
             self.varying.update(leaves(node.results))
             self.later.append(node)
-            if not met.issuperset(weights) and set(weights) - met - {old for old, _ in replacements(node)}:
+            if not met.issuperset(weights) and _meets(node, set(weights) - met):
                 met.update(weights)
                 self.forward += self.later
                 self.later = []
@@ -87,6 +87,12 @@ class Flow:
         for node in self.later:
             if node in self.update and any(v in self.varying and v not in self.gradients for v in uses(node)):
                 self.update.remove(node)
+
+
+def _meets(node: Node, weights: set[Value]) -> bool:
+    """Whether a node applies one of these weights. An update only overwrites them, by scalars such as a rate."""
+    overwritten = {old for old, _ in replacements(node)}
+    return not overwritten or any(map(_is_large, weights - overwritten))
 
 
 def _is_large(value: Value) -> bool:
