@@ -1,7 +1,7 @@
 """Chooses every op's split so that the whole program costs least."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,14 +17,22 @@ from distir.planning.relaxation import FORBIDDEN, GOOD_ENOUGH, Costs
 from distir.planning.reshard import reshard_seconds
 
 MAX_ROUNDS = 6
+ROUGH_GAP = 5e-3
 EXACT_AXES = 3
 """On more mesh axes than this, the options are too many to weigh all at once."""
 MOST_OPTIONS = 600
 """Nor are three axes weighed at once if an op would have more options than this."""
 
 
+Changes = Callable[[Layout, Layout], bool]
+"""Tells some changes of layout from the others."""
+
+
 class Edge(NamedTuple):
-    """A result of one variable is wanted as an operand of another. `written` marks a user's reshard."""
+    """A result of one variable is wanted as an operand of another. `written` marks a user's reshard.
+
+    The changes that are `shunned` are made only where nothing else will do.
+    """
 
     producer: int
     result: int
@@ -33,6 +41,7 @@ class Edge(NamedTuple):
     tensor: Tensor
     repeats: float = 1
     written: bool = False
+    shunned: Changes | None = None
 
 
 class MemoryPrice(NamedTuple):
@@ -61,14 +70,18 @@ class Problem:
 
 
 class Search:
-    """Weighs two mesh axes at once, or three where that is cheap. Otherwise it re-chooses pairs in turn."""
+    """Weighs two mesh axes at once, or three where that is cheap. Otherwise it re-chooses pairs in turn.
 
-    def __init__(self, problem: Problem, cost: CostModel, strict: bool = False) -> None:
-        self.problem, self.cost, self.strict = problem, cost, strict
+    A `rough` search is for costs that are only a guide. It stops sooner.
+    """
+
+    def __init__(self, problem: Problem, cost: CostModel, strict: bool = False, rough: bool = False) -> None:
+        self.problem, self.cost, self.strict, self.rough = problem, cost, strict, rough
+        self._gap = ROUGH_GAP if rough else GOOD_ENOUGH
         # Whole numbers of ticks add exactly, so ties break alike in every layer and on every machine.
         self.tick = min(1 / cost.flops, 1 / cost.bandwidth, 1e-9) / 16
         self._own: dict[tuple[Chooser, SplitTable, float, MemoryPrice], Costs] = {}
-        self._edges: dict[tuple[Side, Side, Tensor, float, bool], Costs | None] = {}
+        self._edges: dict[tuple[Side, Side, Tensor, float, bool, Changes | None], Costs | None] = {}
         self._seconds: dict[tuple[tuple[Layout, ...], tuple[Layout, ...], Tensor], Costs] = {}
         self._reductions = frozenset().union(*(each.reductions for each in set(problem.choosers)))
         self.seconds = 0.0
@@ -81,14 +94,14 @@ class Search:
         splits = [chooser.factors.unsplit for chooser in self.problem.choosers]
         if len(axes) <= 2:
             splits, best = self._improve(splits, axes, memory)
-            if best.is_settled:
+            if best.is_settled or self.rough:
                 return splits
             return self._descend(splits, [*((axis,) for axis in axes), tuple(axes)], memory, best.cost)
         pairs = list(itertools.combinations(axes, 2))
         splits = self._descend(self._follow(), pairs, memory)
         roles = max(len(chooser.roles(self._reductions)) for chooser in set(self.problem.choosers))
         few = len(axes) <= EXACT_AXES and (roles + 1) ** len(axes) <= MOST_OPTIONS
-        if few and not memory.seconds:  # a price is a rough guide, and is tried often
+        if few and not (memory.seconds or self.rough):  # a price is a rough guide, and is tried often
             better, _ = self._improve(splits, axes, memory)
             if better != splits:
                 splits = self._descend(better, pairs, memory)
@@ -101,7 +114,7 @@ class Search:
         idle = 0 if least == np.inf else 1
         for turn in range(MAX_ROUNDS * len(moves)):
             found, solution = self._improve(splits, moves[turn % len(moves)], memory, turn // len(moves))
-            idle = 1 if solution.cost < least * (1 - GOOD_ENOUGH) else idle + 1
+            idle = 1 if solution.cost < least * (1 - self._gap) else idle + 1
             if solution.cost < least:
                 splits, least = found, solution.cost
             if idle >= len(moves):
@@ -142,13 +155,13 @@ class Search:
         tables: list[Table] = [
             ((at,) * own.ndim, own) for at, (_, _, own) in enumerate(offers) if own.ndim or own
         ]
-        for producer, result, consumer, operand, tensor, repeats, written in self.problem.edges:
+        for producer, result, consumer, operand, tensor, repeats, written, shunned in self.problem.edges:
             source, target = menus[producer].results[result], menus[consumer].operands[operand]
-            costs = self._edge_costs(source, target, tensor, repeats, written)
+            costs = self._edge_costs(source, target, tensor, repeats, written, shunned)
             if costs is not None and producer != consumer:
                 scope = (producer,) * (sizes[producer] > 1) + (consumer,) * (sizes[consumer] > 1)
                 tables.append((scope, costs))
-        solution = minimize(sizes, tables, incumbent, turn)
+        solution = minimize(sizes, tables, incumbent, turn, self._gap)
         self.seconds = solution.cost * self.tick
         return [menu.splits[choice] for menu, choice in zip(menus, solution.choices)], solution
 
@@ -165,15 +178,23 @@ class Search:
                 seconds += memory.seconds * np.maximum(held - memory.allowance, 0)
             if memory.resident and chooser.is_resident:
                 last = [0] * (len(chooser.tensors) - 1) + [1]
-                seconds += memory.resident * np.array([chooser.local_bytes(each, last) for each in menu.splits])
+                seconds += memory.resident * np.array(
+                    [chooser.local_bytes(each, last) for each in menu.splits]
+                )
             # Mesh order wins ties, since every spelling of a layout can say it.
             self._own[key] = self._ticks(seconds + menu.reordered * self.tick)
         return self._own[key]
 
     def _edge_costs(
-        self, source: Side, target: Side, tensor: Tensor, repeats: float, written: bool
+        self,
+        source: Side,
+        target: Side,
+        tensor: Tensor,
+        repeats: float,
+        written: bool,
+        shunned: Changes | None,
     ) -> Costs | None:
-        key = source, target, tensor, repeats, written
+        key = source, target, tensor, repeats, written, shunned
         if key not in self._edges:
             pairs = source.layouts, target.layouts, tensor
             if pairs not in self._seconds:
@@ -188,6 +209,9 @@ class Search:
             seconds = self._seconds[pairs]
             if self.strict and not written:
                 seconds = np.where(seconds > self.tick, np.inf, seconds)
+            if shunned:
+                barred = [[shunned(old, new) for new in target.layouts] for old in source.layouts]
+                seconds = np.where(barred, np.inf, seconds)
             costs = self._ticks(seconds * repeats).reshape(seconds.shape)
             self._edges[key] = costs[source.index][:, target.index].squeeze() if costs.any() else None
         return self._edges[key]

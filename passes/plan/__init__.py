@@ -19,7 +19,7 @@ from distir.support import paused_gc
 from ..box import box, layout_of
 from ..fuse import fuse
 from ..lower.rank import meshes_of, ranks_of
-from ..options import BUCKET, Choice
+from ..options import BUCKET, Choice, Options
 from ..schedule import Scheduler
 from ..timeline import Timeline
 from ..usual_sizes import as_priced
@@ -43,12 +43,15 @@ class Plan:
         self.source, self.propagated, self.cost, self.fallbacks = source, propagated, cost, fallbacks
         self.keep, self.searched = keep, source
         self.choice: Choice | None = None
+        self.options: Options | None = None
+        """What the search was given, if the plan comes of one."""
 
     def with_settings(self, settings: Mapping[str, object]) -> "Plan":
         """The same layouts under other settings for the later passes. None removes a setting."""
         merged = {k: v for k, v in {**self.propagated.settings, **settings}.items() if v is not None}
         propagated = replace(self.propagated, settings=merged)
         plan = Plan(self.source, propagated, self.cost, self.fallbacks, keep=self.keep)
+        plan.options = self.options
         if BUCKET not in settings:
             plan.boxed = replace(self.boxed, settings=merged)
         return plan

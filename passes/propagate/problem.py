@@ -105,7 +105,8 @@ class ShardingProblem:
         self._by_products: dict[Value, Node] = {}
         self._repeats = 1
         """How often the node at hand runs."""
-        self._edge_values: list[Value] = []
+        self.edge_values: list[Value] = []
+        """The value that each edge carries."""
         self._resident = cache(lambda chooser: replace(chooser, is_resident=True))
         self._bound, self._carrying = cache(_bound), cache(Chooser.carrying)
         self._priced_as = cache(lambda chooser, usual: replace(chooser, usual=usual))
@@ -130,7 +131,7 @@ class ShardingProblem:
         """The problem in which the moving of some values counts so many times over."""
         edges = [
             edge._replace(repeats=edge.repeats * weights[value]) if value in weights else edge
-            for edge, value in zip(self.problem.edges, self._edge_values)
+            for edge, value in zip(self.problem.edges, self.edge_values)
         ]
         return replace(self.problem, edges=edges)
 
@@ -442,7 +443,7 @@ class ShardingProblem:
             for (consumer, operand, written), mesh in zip(wanted, meshes):
                 start = (hubs[mesh], 0) if mesh in hubs and not written else (producer, result)
                 problem.edges.append(Edge(*start, consumer, operand, tensor, repeats, written))
-            self._edge_values += [value] * (len(problem.edges) - len(self._edge_values))
+            self.edge_values += [value] * (len(problem.edges) - len(self.edge_values))
 
     def _is_whole(self, producer: int, result: int, meshes: Sequence[Mesh]) -> bool:
         chooser = self.problem.choosers[producer]

@@ -48,7 +48,9 @@ class Planner:
         }
         propagated.settings = {name: value for name, value in settings.items() if value is not None}
         propagated.settings |= size_settings(usual_shapes(self.program, options.size))
-        return Plan(self.program, propagated, options.cost, self.sharding.fallbacks, keep=options.keep)
+        plan = Plan(self.program, propagated, options.cost, self.sharding.fallbacks, keep=options.keep)
+        plan.options = options
+        return plan
 
     def quickest(self) -> Plan:
         """The quickest plan found, whatever memory it takes."""

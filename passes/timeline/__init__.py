@@ -37,6 +37,20 @@ class Lane:
         self.seconds = end
 
 
+@dataclass
+class Log:
+    """What happens to one lane. Within a loop, `ends` and `flights` count from the start of their task."""
+
+    ends: dict[Node, float] = field(default_factory=dict)
+    """When the lane has passed each node: its work is done, and what it waits for has come."""
+    flights: dict[Node, tuple[float, Flight]] = field(default_factory=dict)
+    """When each transfer starts."""
+    starts: dict[tuple[Phase, int, int], float] = field(default_factory=dict)
+    """When each task of a loop starts on each trip."""
+    arrivals: dict[tuple[Phase, int, int], tuple[float, float]] = field(default_factory=dict)
+    """From when to when each hand-over to the lane travels on each trip."""
+
+
 def traits_of(nodes: Iterable[Node], meshes: Sequence[Mesh]) -> dict[int, tuple[Hashable, ...]]:
     """What tells ranks apart: the meshes that they are on, and their uneven shards."""
     traits: dict[int, list[Hashable]] = {}
@@ -55,9 +69,10 @@ class Timeline:
     """Each rank's time and peak. A collective starts when all its members have reached it.
 
     A task of a loop is timed once, from idle links. The ops in branches and other loops count once each.
+    If it `records`, timing also fills in `logs`.
     """
 
-    def __init__(self, phases: Sequence[Phase], meter: Meter) -> None:
+    def __init__(self, phases: Sequence[Phase], meter: Meter, *, records: bool = False) -> None:
         self.phases, self.meter = phases, meter
         nodes = [node for phase in phases for task in phase.tasks for node in Block(task).walk()]
         meshes = list(dict.fromkeys(mesh for node in nodes for mesh in meter.meshes(node)))
@@ -67,6 +82,7 @@ class Timeline:
         self.lanes = [
             Lane(ranks, [[[] for _ in phase.tasks] for phase in phases]) for ranks in alike.values()
         ]
+        self.logs = {lane: Log() for lane in self.lanes if records}
         self._on = {mesh: [lane for lane in self.lanes if lane.ranks[0] in mesh] for mesh in meshes}
         self._members: dict[tuple[Mesh, ...], list[Lane]] = {}
         self._holdings: dict[Lane, Holdings] = {}
@@ -129,11 +145,16 @@ class Timeline:
                 start = max(lane.seconds for lane in lanes)
                 for lane in lanes:
                     flight = lane.links[transfer.link].start(start, transfer)
+                    if self.logs:
+                        self.logs[lane].flights[node] = start, flight
                     if node.attrs.get(ASYNC) and meter.cost.overlap:
                         flights[leaves(node.results)[0], lane] = flight
                     else:
                         lane.seconds = start
                         lane.wait_for(flight, times)
+            if self.logs:
+                for lane in lanes:
+                    self.logs[lane].ends[node] = lane.seconds
 
     def _timed(self, task: list[Node], times: int) -> dict[Lane, float]:
         """How long a task takes each lane that has a part in it."""
@@ -174,8 +195,12 @@ class Timeline:
                 ready = max(posted.pop((send, trip)), arrived[link] if self.meter.cost.overlap else start)
                 arrived[link] = ready + travel[send]
                 start = max(start, arrived[link])
+                for lane in taken[task] if self.logs else ():
+                    self.logs[lane].arrivals[phase, send, trip] = ready, arrived[link]
             for lane, seconds in taken[task].items():
                 lane.seconds = start + seconds
+                if self.logs:
+                    self.logs[lane].starts[phase, task, trip] = start
 
 
 def is_hand_over(task: Sequence[Node]) -> bool:

@@ -68,6 +68,11 @@ class Holdings:
             sum(b.size for b in self.buffers if b.first < start and b.last > stop) for start, stop in spans
         )
 
+    def growth(self, phase: int, task: int) -> int:
+        """By how many bytes a run of a task leaves more held than it found."""
+        start, stop = self.starts[phase][task : task + 2]
+        return int(self._before[stop] - self._before[start])
+
     def live_at_peak(self) -> list[Buffer]:
         """The buffers that one micro-batch has at the position of the peak."""
         positions = (
@@ -153,7 +158,7 @@ class Holdings:
         else:
             born = changes
         held = np.cumsum(changes)
-        before = held - born
+        self._before = before = held - born
         held[list(self._inner)] += np.array(list(self._inner.values()), np.int64)
         crests = []
         for phase, starts in zip(phases, self.starts):

@@ -85,6 +85,8 @@ class Meter:
             for node, usual in zip(program.walk(), priced.walk()):
                 made = zip(leaves(node.results), leaves(usual.results))
                 self._usual.update((value, resized.tensor) for value, resized in made)
+        self.originals: dict[Value, Value] = {}
+        """For each copy, the value of the program that it stands for."""
         self._kinds: dict[Node, _Kind] = {}
         self._alike: dict[tuple[Any, ...], _Kind] = {}
         self._meshes: dict[Mesh | frozenset[int], Mesh] = {}
@@ -93,6 +95,7 @@ class Meter:
     def copy(self, value: Value) -> Value:
         """A new value that is priced as `value` is."""
         made = Value(value.tensor, value.layout, value.opaque, value.source, None, value.is_scalar)
+        self.originals[made] = self.originals.get(value, value)
         if value in self._usual:
             self._usual[made] = self._usual[value]
         return made
