@@ -144,6 +144,13 @@ class Stages(NamedTuple):
     names: Sequence[str]
 
 
+@dataclass
+class Effort:
+    """How many nodes have been scheduled so far. Searches stop by this count, and so alike on any machine."""
+
+    nodes: int = 0
+
+
 Progress = Callable[[Choice, int, int], object]
 """Is told of each choice that is about to be planned, how many were before it, and how many there may be."""
 
@@ -164,6 +171,7 @@ class Options:
     schedule: Schedule | None = None
     recompute: str = AUTO
     progress: Progress = field(default_factory=lambda: lambda *_: None)
+    effort: Effort = field(default_factory=Effort)
     pipeline: Stages | None = None
     """The stages into which the plan for the first one's mesh is cut. They follow from a `Choice`."""
     residency: Residency | None = None

@@ -82,7 +82,11 @@ class _Elimination:
 
 
 def minimize(
-    sizes: Sequence[int], tables: Sequence[Table], incumbent: Sequence[int], turn: int = 0
+    sizes: Sequence[int],
+    tables: Sequence[Table],
+    incumbent: Sequence[int],
+    turn: int = 0,
+    gap: float = GOOD_ENOUGH,
 ) -> Solution:
     """Values no dearer than `incumbent`, for tables on one or two variables. `turn` varies an inexact result.
 
@@ -95,7 +99,7 @@ def minimize(
     kept, bound = {variable: tuple(range(sizes[variable])) for variable in own}, None
     width = _width(graph)
     if width < max(map(len, kept.values()), default=0):
-        ranked, bound = relax(own, pairs, graph.constant)
+        ranked, bound = relax(own, pairs, graph.constant, gap)
         kept = {
             v: tuple(dict.fromkeys((values[0], incumbent[v], *values[1:width])))[:width]
             for v, values in ranked.items()

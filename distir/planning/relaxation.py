@@ -43,8 +43,11 @@ class Relaxed(NamedTuple):
     bound: float
 
 
-def relax(own: Mapping[int, Costs], pairs: Pairs, constant: float) -> Relaxed:
-    """Rank the values of the variables in `own`. Equal tables must be one object."""
+def relax(own: Mapping[int, Costs], pairs: Pairs, constant: float, gap: float = GOOD_ENOUGH) -> Relaxed:
+    """Rank the values of the variables in `own`. Equal tables must be one object.
+
+    The work ends once the best solution is within `gap` of the bound, as a share of its cost.
+    """
     classes = _classes(own, pairs)
     tied = _Tied(own, pairs, classes)
     sweeps = min(max(_BUDGET // max(tied.work, 1), _LEAST_SWEEPS), _MOST_SWEEPS)
@@ -58,13 +61,13 @@ def relax(own: Mapping[int, Costs], pairs: Pairs, constant: float) -> Relaxed:
         return choices, bound
 
     def is_closed(bound: float) -> bool:
-        return (least := min(found.values())) - bound <= GOOD_ENOUGH * (least + constant)
+        return (least := min(found.values())) - bound <= gap * (least + constant)
 
     bounds: list[float] = []
     for _ in range(0, sweeps, _SWEEPS_PER_ROUNDING):
         choices, bound = rounded(_SWEEPS_PER_ROUNDING)
         bounds.append(bound)
-        has_stalled = len(bounds) > _PATIENCE and bound - bounds[-1 - _PATIENCE] < GOOD_ENOUGH / 4 * bound
+        has_stalled = len(bounds) > _PATIENCE and bound - bounds[-1 - _PATIENCE] < gap / 4 * bound
         if is_closed(bound) or has_stalled:
             break
     beliefs = [tied.belief(at).argsort(kind="stable").tolist() for at in range(len(tied.own))]

@@ -17,7 +17,7 @@ from distir.planning.relaxation import FORBIDDEN, GOOD_ENOUGH, Costs
 from distir.planning.reshard import reshard_seconds
 
 MAX_ROUNDS = 6
-ROUGH_GAP = 5e-3
+ROUGH_GAP = 2e-3
 EXACT_AXES = 3
 """On more mesh axes than this, the options are too many to weigh all at once."""
 MOST_OPTIONS = 600
@@ -94,9 +94,10 @@ class Search:
         splits = [chooser.factors.unsplit for chooser in self.problem.choosers]
         if len(axes) <= 2:
             splits, best = self._improve(splits, axes, memory)
-            if best.is_settled or self.rough:
+            if best.is_settled:
                 return splits
-            return self._descend(splits, [*((axis,) for axis in axes), tuple(axes)], memory, best.cost)
+            moves = [(axis,) for axis in axes]
+            return self._descend(splits, moves if self.rough else [*moves, tuple(axes)], memory, best.cost)
         pairs = list(itertools.combinations(axes, 2))
         splits = self._descend(self._follow(), pairs, memory)
         roles = max(len(chooser.roles(self._reductions)) for chooser in set(self.problem.choosers))

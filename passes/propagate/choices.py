@@ -23,11 +23,11 @@ from .memory_bound import DoesNotFit
 from .stages import meshes_in
 from .weights import SMALL_PROGRAM
 
-EFFORT = 56_000
-"""How many nodes may be planned, over all choices. One is planned whatever its size."""
-MOST_PLANNED = 6
+EFFORT = 110_000
+"""How many nodes may be scheduled, over all choices, once a plan fits. Until then, twice as many."""
+MOST_PLANNED = 8
 MOST_REFUSALS = 4
-"""How many more choices are planned while none fits."""
+"""How many choices are planned of which the formula says that they do not fit."""
 DOUBT = 1.1
 """By what factor the formula may overrate a small program's time, where fusion and latency count for much."""
 CHUNKS = (2, 3, 4, 6, 8)
@@ -41,20 +41,26 @@ def best_choice(program: Block, options: Options, planned: Planning) -> Plan:
     """The quickest plan over what the options leave open."""
     rows = batch_of(program)
     choices = _Choices(program, options, rows)
-    ranked, most = choices.ranked(), max(1, min(MOST_PLANNED, EFFORT // len(program.nodes)))
-    doubt = DOUBT if len(program.nodes) <= SMALL_PROGRAM else 1.01**-1
+    size, ranked = len(program.nodes), choices.ranked()
+    if size > SMALL_PROGRAM:  # there is time for few, so let them differ
+        firsts = {
+            choice.mesh or choice.micro_batches: (choice, seconds) for choice, seconds in reversed(ranked)
+        }
+        ranked = [each for each in ranked if each in firsts.values()]
+    hopeful = [each for each in ranked if each[1] < math.inf]
+    ranked = (hopeful + ranked[len(hopeful) :][:MOST_REFUSALS])[:MOST_PLANNED]
     best: Plan | None = None
     errors: list[CompileError] = []
     for at, (choice, seconds) in enumerate(ranked):
-        if at >= most + (0 if best else MOST_REFUSALS) or (best and seconds > doubt * best.report.seconds):
+        if at and options.effort.nodes + size > EFFORT * (1 if best else 2):
             break
-        options.progress(choice, at, min(max(most, at + 1), len(ranked)))
+        if best and seconds > best.report.seconds * (DOUBT if size <= SMALL_PROGRAM else 0.99):
+            break
+        options.progress(choice, at, len(ranked))
         try:
             plan = planned(choice, rows, choices.residency(choice))
         except CompileError as error:
             errors.append(error)
-            if seconds == math.inf and at + 1 >= most:  # the formula sees no hope in the others either
-                break
         else:
             best = best if best and best.report.seconds <= plan.report.seconds else plan
     if best is None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from distir.errors import CompileError, DistirError
-from distir.graph.nodes import RESHARD, TO_LOCAL, Block, Node, Value, is_constant, leaves, pruned
+from distir.graph.nodes import RECOMPUTE_MARK, RESHARD, TO_LOCAL, Block, Node, Value, is_constant, leaves, pruned
 from distir.layout import Layout, Mesh, Tensor
 from distir.planning.cost import CostModel
 from distir.planning.factors import Split
@@ -229,6 +229,8 @@ class Emitter:
             attrs = (
                 {**inner.attrs, "salt": outer.attrs.get("salt", 0)} if "salt" in inner.attrs else inner.attrs
             )
+            if RECOMPUTE_MARK in outer.attrs:
+                attrs = {**attrs, RECOMPUTE_MARK: outer.attrs[RECOMPUTE_MARK]}
             node = Node(inner.name, inner.operands, inner.results, attrs, None, outer.origin, outer.location)
             if signature is None:
                 (constant,) = leaves(node.results)

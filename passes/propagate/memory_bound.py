@@ -52,7 +52,12 @@ def best_plan(program: Block, options: Options) -> Plan:
     is_small = len(program.nodes) <= SMALL_PROGRAM
     found = _Found(options.memory, NEAREST if is_small else 1)
     plain = planner.quickest() if is_small or not (has_loop or options.cost.overlap) else None
-    if plain and found.offer(plain) and not (plain.has_recomputed or options.cost.overlap):
+    if (
+        plain
+        and found.offer(plain)
+        and found.fitting is plain
+        and not (plain.has_recomputed or options.cost.overlap)
+    ):
         return plain
     if has_loop or options.cost.overlap or may_train(program.nodes):
         weigh_weights(planner, found.offer, lambda: found.fitting)

@@ -7,8 +7,9 @@ import numpy as np
 
 from distir.errors import CompileError
 from distir.graph.nodes import INPUT_NAMES, RESHARD, TASK, Block, Node, Value, is_constant, leaves, port, uses
-from distir.layout import Layout, Mesh
+from distir.layout import Layout, Mesh, Tensor
 from distir.planning.cost import CostModel
+from distir.planning.reshard import plan_reshard
 
 from ..annotate import match_names
 from ..flow import Flow
@@ -57,7 +58,7 @@ def in_stages(program: Block, stages: Stages, cost: CostModel) -> Block:
     cuts = _named(program, places, names) if names else _balanced(flow, places, count, meter)
     layers = all_layers(flow, forward_layers(flow, cuts), meter.size)
     _place_the_rest(program, layers)
-    moving = _Moving()
+    moving = _Moving(cost)
     for node in program.nodes:
         moving.add(node, meshes[layers[node] % len(meshes)])
     return replace(program, nodes=moving.nodes)
@@ -131,10 +132,29 @@ def _place_the_rest(program: Block, layers: dict[Node, int]) -> None:
     layers.update((node, layers[inputs[name]]) for name, node in program.state().items())
 
 
+def _route(source: Value, target: Value, cost: CostModel | None) -> list[Value]:
+    """The stops of a transfer. Over a slow link, each replica takes a share, and then they gather."""
+    assert source.layout and target.layout
+    start, end, tensor = source.layout, target.layout, Tensor(target.shape, target.dtype)
+    idle = tuple(axis for axis in end.idle_axes if end.mesh.shape[axis] > 1)
+    shares = (
+        Layout(end.mesh, (*end.dims[:dim], axes + idle, *end.dims[dim + 1 :]), end.pending)
+        for dim, axes in enumerate(end.dims)
+        if idle and tensor.shape[dim] > 0 and tensor.shape[dim] % end.mesh.parts(axes + idle) == 0
+    )
+    if cost is None or cost.topology is None or (shared := next(shares, None)) is None:
+        return [target]
+    direct, *legs = (
+        plan_reshard(tensor, *ends, cost).seconds for ends in ((start, end), (start, shared), (shared, end))
+    )
+    return [Value(tensor, shared, source=target.source), target] if sum(legs) < direct else [target]
+
+
 class _Moving:
     """Copies nodes to other meshes, with a transfer wherever an operand is on another."""
 
-    def __init__(self) -> None:
+    def __init__(self, cost: CostModel | None = None) -> None:
+        self._cost = cost
         self.nodes: list[Node] = []
         self._versions: dict[Value, dict[Mesh, Value]] = {}
         self._constants: dict[Value, Node] = {}
@@ -182,7 +202,7 @@ class _Moving:
                 cause = f"{user.name} is on another stage than a tensor array or local tensor that it uses"
                 raise CompileError(cause, user.location)
             home = next(iter(versions.values()))
-            self.nodes.append(
-                Node(RESHARD, [home], [self._define(value, mesh)], {}, None, user.origin, user.location)
-            )
+            for stop in _route(home, self._define(value, mesh), self._cost):
+                self.nodes.append(Node(RESHARD, [home], [stop], {}, None, user.origin, user.location))
+                home = stop
         return versions[mesh]

@@ -19,17 +19,18 @@ from distir.planning.search import MemoryPrice, Search
 from ..flow import Flow
 from ..options import REGATHER, Residency
 from ..plan import Plan
-from ..schedule.recompute import HIDDEN_SHARE
 from ..schedule.reorder import gathers_of
 from ..timeline.meter import Meter
 from .search import Planner
 
 SMALL_PROGRAM = 1500
 """A program of up to so many nodes is searched in every way."""
-EFFORT = 50_000
-"""How many nodes may be scheduled in search of a quicker plan, once one fits."""
+EFFORT = 90_000
+"""How many nodes may be scheduled in search of a quicker plan, once one fits. Until then, twice as many."""
 GOOD_ENOUGH = 0.04
 """A plan that waits for traffic no longer than this share of its time is not improved on."""
+SHOWING, SHOWING_IN_TASKS = 0.05, 0.3
+"""What traffic that can overlap counts for: in a whole step, and in the short tasks of a pipeline."""
 RENTS = (0.25, 16.0)
 """What a rank's whole memory is worth, in steps' times. The second price is for when nothing fits."""
 
@@ -44,12 +45,14 @@ class _Case(NamedTuple):
 
 def weigh_weights(planner: Planner, offer: Callable[[Plan], bool], best: Callable[[], Plan | None]) -> None:
     """Offer the plans of each case, the most promising first, until the best is good enough."""
-    allowed = max(1, EFFORT // len(planner.program.nodes))
+    size, effort = len(planner.program.nodes), 0
     for rent in RENTS:
         for plan in _Cases(planner).plans(rent):
             offer(plan)
-            allowed -= 1
-            if (found := best()) and (allowed <= 0 or _is_good_enough(found)):
+            planner.options.effort.nodes += size
+            effort += size
+            found = best()
+            if (found and _is_good_enough(found)) or effort + size > EFFORT * (1 if found else 2):
                 return
         if best() or planner.options.memory is None:
             return
@@ -76,7 +79,7 @@ class _Cases:
 
     def _cases(self) -> list[_Case]:
         options, again = self._planner.options, 2 * self._trips
-        hidden = HIDDEN_SHARE / 2 if options.cost.overlap else 1
+        hidden = 1 if not options.cost.overlap else SHOWING_IN_TASKS if options.pipeline else SHOWING
         cases = [
             _Case(again * hidden, hidden, Residency.USE),
             _Case(1, 1, Residency.STEP),
@@ -95,7 +98,7 @@ class _Cases:
         for gathers, reductions, residency in self._cases():
             if (gathers, reductions) not in solved:
                 weights = dict.fromkeys(self._weights, gathers) | dict.fromkeys(self._gradients, reductions)
-                search = Search(planner.sharding.weighted(weights), options.cost, options.strict)
+                search = Search(planner.sharding.weighted(weights), options.cost, options.strict, rough=True)
                 solved[gathers, reductions] = tuple(search.solve(price))
             plan = written(splits := solved[gathers, reductions])
             links = set(gathers_of(opened(plan.boxed), Meter(plan.boxed, plan.cost)).values())

@@ -1,6 +1,6 @@
 """Recomputation that the user asks for: of the ops that Paddle's `recompute` marks, or of every layer."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from distir.graph.nodes import ASYNC, RECOMPUTE_MARK, Node, Value, leaves, uses
 from distir.graph.phases import Phase
@@ -9,6 +9,9 @@ from ..flow import Flow
 from ..layers import boundaries, forward_layers, narrowest
 from ..timeline.meter import Meter
 from .recompute import Drops, can_repeat
+
+SLIGHT = 1 / 16
+"""An op is not repeated for a statistic or a key that is under this share of its results that are kept."""
 
 
 def marked_drops(phases: Sequence[Phase], meter: Meter, every_layer: bool) -> Drops:
@@ -35,20 +38,23 @@ def marked_drops(phases: Sequence[Phase], meter: Meter, every_layer: bool) -> Dr
             for at, node in enumerate(task):
                 if node in regions:
                     spans.setdefault(regions[node], []).append(at)
-            for (
-                places
-            ) in spans.values():  # reshards and expansions carry no mark, but lie among those that do
-                drops |= _region_drops(task[places[0] : places[-1] + 1], users, forward, meter)
+            for region, places in spans.items():  # reshards carry no mark, but lie among the ops that do
+                span = task[places[0] : places[-1] + 1]
+                own = [node for node in span if regions.get(node, region) == region]
+                drops |= dict.fromkeys(_dropped(own, set(span), users, forward, meter), span[-1])
     return drops
 
 
-def _region_drops(
-    region: Sequence[Node], users: Mapping[Value, list[Node]], forward: set[Node], meter: Meter
-) -> Drops:
-    inside, drops = set(region), Drops()
+def _dropped(
+    region: Sequence[Node], span: set[Node], users: Mapping[Value, list[Node]], forward: set[Node], meter: Meter
+) -> Iterator[Value]:
+    """The values of a region that the forward pass does not need past its span."""
+
+    def is_kept(value: Value) -> bool:
+        outside = (user for user in users.get(value, ()) if user not in span)
+        return any(user in forward or user.blocks or ASYNC in user.attrs for user in outside)
+
     for node in region:
-        for value in leaves(node.results) if can_repeat(node, meter) else ():
-            outside = [user for user in users.get(value, ()) if user not in inside]
-            if not any(user in forward or user.blocks or ASYNC in user.attrs for user in outside):
-                drops[value] = region[-1]
-    return drops
+        results = leaves(node.results) if can_repeat(node, meter) else []
+        slight = SLIGHT * sum(meter.size(value) for value in results if is_kept(value))
+        yield from (value for value in results if not is_kept(value) and meter.size(value) >= slight)

@@ -3,8 +3,8 @@
 import heapq
 import itertools
 import math
-from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from distir.layout import Mesh
 
 from ..timeline import Timeline
 from ..timeline.links import Flight, idle_links
-from ..timeline.meter import Meter
+from ..timeline.meter import Meter, Transfer
 from .moving import predecessors, successors
 from .pipeline import in_flight
 
@@ -103,7 +103,9 @@ class _Scheduler:
         self._lacking = [sum(not self._is_leaf[b] for b in each) for each in self._before]
         self._unread = [len(each) for each in self._after]
         self._sizes = [0 if usage.is_view else sum(usage.sizes) for usage in self._usages]
-        self._feeds = self._feeders()
+        self._feeds, self._is_given = self._feeders()
+        self._urgent = self._urgent_transfers()
+        self._elapsed = list(itertools.accumulate(usage.seconds for usage in self._usages))
         arriving = [size * bool(usage.transfer) for size, usage in zip(self._sizes, self._usages)]
         self._arrived, self._largest = list(itertools.accumulate(arriving)), max(arriving)
         self._work: list[int] = []
@@ -126,8 +128,8 @@ class _Scheduler:
                 self._clock = max(self._clock, min(link.next_landing() for link in self._links.values()))
             self._land()
 
-    def _feeders(self) -> list[bool]:
-        """The steps, and the ops that only prepare what the run is given for a step, such as a weight's cast."""
+    def _feeders(self) -> tuple[list[bool], list[bool]]:
+        """Which nodes are steps or only prepare one, as a weight's cast does; and which need no other work."""
         feeds, is_given = [], list[bool]()
         for at, (before, after) in enumerate(zip(self._before, self._after)):
             feeds.append(
@@ -135,7 +137,38 @@ class _Scheduler:
                 or (bool(after) and all(self._is_step[a] for a in after) and all(is_given[b] for b in before))
             )
             is_given.append(self._is_leaf[at] or (feeds[at] and all(is_given[b] for b in before)))
-        return feeds
+        return feeds, is_given
+
+    def _urgent_transfers(self) -> dict[Hashable, list[int]]:
+        """For each group, the transfers that come of work and that more work is waiting for."""
+        ahead, urgent = [0.0] * len(self._usages), dict[Hashable, list[int]]()
+        for at, usage in reversed(list(enumerate(self._usages))):
+            ahead[at] = usage.seconds + max((ahead[after] for after in self._after[at]), default=0.0)
+            if usage.transfer and not self._is_given[at] and ahead[at] > usage.transfer.seconds:
+                urgent.setdefault(usage.transfer.group, []).append(at)
+        return {group: places[::-1] for group, places in urgent.items()}
+
+    def _would_delay(self, at: int, transfer: Transfer) -> bool:
+        """Whether an early transfer would be in the way of an urgent one, and has a longer pause to come."""
+        urgent, now = self._urgent.get(transfer.group, ()), max(self._latest, self._front - 1)
+        between = [
+            each
+            for each in urgent[bisect_left(urgent, self._front) : bisect_left(urgent, at)]
+            if not self._has_started(each)
+        ]
+        if not between or not self._is_given[at]:
+            return False
+        times = [self._elapsed[max(each, now)] for each in (now, *between, at)]
+        pause, *later = (end - start for start, end in itertools.pairwise(times))
+        backlog = sum(f.left for other, f in self._flights.items() if self._group(other) == transfer.group)
+        return pause - backlog < min(transfer.seconds, max(later))
+
+    def _has_started(self, at: int) -> bool:
+        return at in self._flights or at in self._landed
+
+    def _group(self, at: int) -> Hashable:
+        transfer = self._usages[at].transfer
+        return transfer and transfer.group
 
     def _offer(self, at: int) -> None:
         heapq.heappush(self._traffic if self._feeds[at] else self._work, at)
@@ -160,6 +193,8 @@ class _Scheduler:
         if not ready or (at := ready[0]) > horizon:
             return False
         if at not in self._landed:
+            if (transfer := self._usages[at].transfer) and self._would_delay(at, transfer):
+                return False
             taken = self._sizes[at] + sum(self._sizes[b] for b in self._before[at] if not self._done[b])
             if (
                 at != self._front
