@@ -4,7 +4,8 @@ from .annotate import annotate, parse_shards
 from .driver.partition import partition
 from .explain import Explained
 from .explain.causes import CauseKind
-from .explain.explanation import Collective, Explanation, Move, Reason, Sites
+from .explain.explanation import Collective, Explanation, Move
+from .explain.reasons import Reason, Sites, Verdict
 from .options import Choice, parse_sizes
 from .plan import Plan
 from .plan.report import Load
@@ -20,6 +21,7 @@ __all__ = [
     "Plan",
     "Reason",
     "Sites",
+    "Verdict",
     "annotate",
     "parse_shards",
     "parse_sizes",

@@ -2,7 +2,17 @@
 
 from collections.abc import Sequence
 
-from distir.graph.nodes import INPUT_NAMES, OUTPUT_NAMES, PARAMETER, Node, Value, leaves, port, uses
+from distir.graph.nodes import (
+    INPUT_NAMES,
+    MICRO_BATCH,
+    OUTPUT_NAMES,
+    PARAMETER,
+    Node,
+    Value,
+    leaves,
+    port,
+    uses,
+)
 from distir.layout import DYNAMIC
 from distir.ops.analysis import replacements
 from distir.ops.registry import lookup
@@ -41,6 +51,8 @@ class Flow:
         self.forward: list[Node] = []
         self.later: list[Node] = []
         """The nodes that depend on the data, within the forward pass and after it."""
+        self.starts = [0]
+        """Where in `forward` each loop over micro-batches begins. An uneven batch has two."""
         self._follow_data(nodes)
         reread = {self.weight_of[v] for node in self.later for v in uses(node) if v in self.weight_of}
         self.is_training = len(reread) > 1 or may_train(nodes)
@@ -50,21 +62,24 @@ class Flow:
         self._find_update()
 
     def _follow_data(self, nodes: Sequence[Node]) -> None:
-        met: set[Value] = set()
+        met, undecided, first = set[Value](), list[Node](), 0
         for node in nodes:
             read = uses(node)
             weights = [self.weight_of[value] for value in read if value in self.weight_of]
             if self.varying.isdisjoint(read):
-                self.weight_of.update(
-                    (value, weight) for weight in weights[:1] for value in leaves(node.results)
-                )
+                self.weight_of.update(dict.fromkeys(leaves(node.results), weights[0]) if weights else {})
                 continue
+            if node.name == MICRO_BATCH and node.attrs["first"] > first:
+                self.later += undecided
+                self.starts.append(len(self.forward))
+                met, undecided, first = set(), [], node.attrs["first"]
             self.varying.update(leaves(node.results))
-            self.later.append(node)
-            if not met.issuperset(weights) and _meets(node, set(weights) - met):
+            undecided.append(node)
+            if not met.issuperset(weights) and set(weights) - met - {old for old, _ in replacements(node)}:
                 met.update(weights)
-                self.forward += self.later
-                self.later = []
+                self.forward += undecided
+                undecided = []
+        self.later += undecided
 
     def _find_update(self) -> None:
         shapes = {_sizes(value) for value in self.weights}

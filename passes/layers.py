@@ -1,8 +1,7 @@
 """Cuts a program into layers where little data passes, and puts each gradient with its layer."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from distir.graph.nodes import Node, Value, leaves, uses
@@ -14,12 +13,12 @@ NARROW = 1.5
 
 
 class Boundary(NamedTuple):
-    """A place between two layers: an index into `Flow.forward`, the bytes that cross it, and the weights that
-    are first read after it."""
+    """A place between two layers: the bytes that cross it, and the weights that are first read after it."""
 
-    at: int
     width: int
     weights: frozenset[Value]
+    positions: list[int]
+    """Its index into `Flow.forward`, once for each loop over micro-batches."""
 
 
 def boundaries(flow: Flow, size: Callable[[Value], int]) -> list[Boundary]:
@@ -30,13 +29,17 @@ def boundaries(flow: Flow, size: Callable[[Value], int]) -> list[Boundary]:
     for value, at in last.items():
         changes[born[value] + 1] += size(value)
         changes[at + 1] -= size(value)
-    widths, found, met, previous = list(accumulate(changes)), [], set[Value](), -1
-    for at, node in enumerate(flow.forward):
-        if weights := {flow.weight_of[value] for value in uses(node) if value in flow.weight_of} - met:
-            narrowest = min(range(previous + 1, at + 1), key=widths.__getitem__) if met else 0
-            found.append(Boundary(narrowest, widths[narrowest], frozenset(weights)))
-            met, previous = met | weights, at
-    return found
+    widths, found = list(accumulate(changes)), dict[frozenset[Value], Boundary]()
+    for start, stop in pairwise([*flow.starts, len(flow.forward)]):
+        met, previous = set[Value](), start - 1
+        for at in range(start, stop):
+            read = (flow.weight_of[value] for value in uses(flow.forward[at]) if value in flow.weight_of)
+            if weights := frozenset(read) - met:
+                best = min(range(previous + 1, at + 1), key=widths.__getitem__) if met else start
+                found.setdefault(weights, Boundary(widths[best], weights, [])).positions.append(best)
+                met.update(weights)
+                previous = at
+    return list(found.values())
 
 
 def narrowest(places: Sequence[Boundary], least: int = 1) -> list[Boundary]:
@@ -48,8 +51,11 @@ def narrowest(places: Sequence[Boundary], least: int = 1) -> list[Boundary]:
 
 def forward_layers(flow: Flow, cuts: Sequence[Boundary]) -> dict[Node, int]:
     """The layer of each node of the forward pass."""
-    starts = [cut.at for cut in cuts]
-    return {node: bisect_right(starts, at) for at, node in enumerate(flow.forward)}
+    steps = {at: layer for layer, cut in enumerate(cuts, 1) for at in cut.positions}
+    steps, layer, layers = dict.fromkeys(flow.starts, 0) | steps, 0, {}
+    for at, node in enumerate(flow.forward):
+        layers[node] = layer = steps.get(at, layer)
+    return layers
 
 
 def all_layers(flow: Flow, forward: Mapping[Node, int], size: Callable[[Value], int]) -> dict[Node, int]:

@@ -26,6 +26,12 @@ class Explained(Explanation):
 
         return page(self)
 
+    def trace(self) -> str:
+        """The timeline as JSON in the trace event format, which Perfetto opens."""
+        from .trace import trace
+
+        return trace(self)
+
     def __rich__(self) -> "Group":
         from .text import render
 

@@ -45,6 +45,8 @@ class CauseKind(Enum):
     ROWS = auto()
     """An op works along a split dimension, and so needs rows of other ranks."""
     PLACED = auto()
+    STAGE = auto()
+    """The model is cut into stages."""
     FREE_INPUT = auto()
     FREE_OUTPUT = auto()
     SEARCH = auto()
@@ -59,12 +61,16 @@ class Site(NamedTuple):
 
 
 class Cause(NamedTuple):
-    """`through` is the op that needs a tensor whole because `site` splits its other tensors."""
+    """`through` is the op that needs a tensor whole because `site` splits its other tensors.
+
+    `value` is the one whose layout is bound.
+    """
 
     force: CauseKind
     site: Site = Site()
     layout: Layout | None = None
     through: Site = Site()
+    value: Value | None = None
 
 
 class _Flow(NamedTuple):
@@ -111,7 +117,15 @@ class Causes:
         return found.get(value, _CHOSEN)
 
     def of_mesh(self, value: Value) -> Cause:
+        """Why a value is on its mesh."""
+        if (options := self._plan.options) and options.pipeline:
+            return Cause(CauseKind.STAGE)
         return self._mesh().get(value, _CHOSEN)
+
+    def splitting(self, axis: int) -> list[Value]:
+        """The values of the searched program that are bound to a layout which is split along an axis."""
+        roots = self._bound + [root for root in self._unbound if root[1].force is CauseKind.FREE_INPUT]
+        return [value.source for value, _ in roots if value.source and self._is_split(value, axis)]
 
     def lacks_rule(self, node: Node) -> bool:
         """A rule may cover some uses of an op and not others."""
@@ -280,7 +294,7 @@ def _nearest(tiers: Sequence[_Roots], links: Iterable[tuple[list[Value], list[Va
             onward.setdefault(value, []).append(waiting)
     found: dict[Value, Cause] = {}
     for roots in tiers:
-        queue = deque(roots)
+        queue = deque((value, cause._replace(value=cause.value or value)) for value, cause in roots)
         while queue:
             value, cause = queue.popleft()
             if value not in found:

@@ -34,7 +34,9 @@ def render(explanation: Explanation, everything: bool) -> Group:
         *_summary(explanation),
         *_collectives(explanation, most),
         *_ranks(explanation, most),
+        *_memory(explanation, most),
         *_fallbacks(explanation),
+        *_key(explanation),
     )
 
 
@@ -55,12 +57,15 @@ def _left_out(what: str) -> Text:
 
 
 def _summary(explanation: Explanation) -> Iterator[Text]:
-    report, waiting = explanation.plan.report, words.communicating(explanation)
+    report, rank = explanation.plan.report, explanation.busiest_rank
+    spent = ", ".join(map(" ".join, words.spending(explanation.history.of(rank), explanation)))
     yield Text.assemble((words.title(explanation), "bold"), f": {words.overview(explanation)}")
+    if schedule := words.schedule(explanation):
+        yield Text(schedule)
     yield Text.assemble(
-        f"busiest rank ({explanation.busiest_rank}): ",
+        f"busiest rank ({rank}): ",
         (words.duration(report.seconds), "bold"),
-        f" modelled, {words.percent(words.share(waiting, explanation))} of it in ",
+        f" modelled, {spent}; ",
         f"{words.plural(report.collectives, 'collective')}, receiving {words.size(report.received_bytes)}",
     )
 
@@ -90,12 +95,12 @@ def _collective(
         (words.duration(share.seconds), "bold yellow"),
         f" ({words.percent(words.share(share.seconds, explanation))})",
     )
-    if remarks := words.remarks(collective, explanation):
-        yield _indented(Text("; ".join(remarks), "magenta"))
+    remarks = [words.groups(collective), *words.remarks(collective, explanation)]
+    yield _indented(Text("; ".join(remarks), "magenta"))
     for at, move in enumerate(moves[:most]):
         part = f"{_times(move.times)}: {words.size(move.received_bytes)}" if collective.fused else ""
         is_brief = most and at >= _TOLD_IN_FULL
-        part += f", {words.origin(move, explanation)}" if is_brief else ""
+        part += f", {words.tensor(move, explanation)}" if is_brief else ""
         yield _indented(Text.assemble(f"{move.tensor} ", (words.change(*move.step[1:]), "green"), part))
         if not is_brief:
             yield _indented(_lines(words.story(move, explanation)), 5)
@@ -114,7 +119,7 @@ def _lines(lines: Sequence[words.Line]) -> Table:
 
 
 def _ranks(explanation: Explanation, most: int | None) -> Iterator[RenderableType]:
-    yield from _section("Ranks, busiest first")
+    yield from _section("Ranks, the last to finish first")
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column("ranks", overflow="fold")
     for name in words.LOAD_COLUMNS:
@@ -125,6 +130,29 @@ def _ranks(explanation: Explanation, most: int | None) -> Iterator[RenderableTyp
     if rest := explanation.ranks[most or len(explanation.ranks) :]:
         count, peak = sum(len(members) for members, _ in rest), max(load.peak_bytes for _, load in rest)
         yield _left_out(f"{words.plural(count, 'more rank')}, with peaks up to {words.size(peak)}")
+
+
+def _memory(explanation: Explanation, most: int | None) -> Iterator[RenderableType]:
+    live, home = explanation.live_at_peak, words.source_file(explanation)
+    if not live:
+        return
+    yield from _section(f"Memory at the peak of rank {explanation.fullest_rank}")
+    yield Text(f"{words.size(explanation.plan.report.peak_bytes)}: {words.peak(explanation)}")
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for name in words.HELD_COLUMNS:
+        table.add_column(name, justify="right" if name in ("size", "count") else "left", overflow="fold")
+    for held in live[:most]:
+        table.add_row(*map(Text, words.held(held, home)))
+    yield table
+    if rest := live[most or len(live) :]:
+        count, size = sum(held.times for held in rest), sum(held.size for held in rest)
+        yield _left_out(f"{words.plural(count, 'more tensor')} of {words.size(size)}")
+
+
+def _key(explanation: Explanation) -> Iterator[RenderableType]:
+    if explanation.collectives:
+        yield from _section("Key")
+        yield _lines([words.Line(*each) for each in words.KEY.items()])
 
 
 def _fallbacks(explanation: Explanation) -> Iterator[Text]:

@@ -1,20 +1,48 @@
 """The phrases that the terminal and the page share. All are plain text, without control characters."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from pathlib import PurePath
 from typing import NamedTuple
 
 from distir import errors
-from distir.layout import Layout, Mesh, Partial, Shard
-from distir.layout.drawing import describe_mesh, rank_runs
+from distir.layout import Layout, Mesh, Partial, Replicate, Shard
+from distir.layout.drawing import rank_runs
 from distir.layout.tensor import DYNAMIC, NOMINAL_EXTENT
 
+from ..options import MEMORY, stored_size
 from ..plan.report import Load
+from ..plan.shortage import what_takes_memory
 from .causes import CauseKind
-from .explanation import SPLICE, Collective, Explanation, Move, Reason, Sites
+from .explanation import Collective, Explanation, Held, Move
+from .history import Track
+from .reasons import Reason, Sites, Verdict
+from .roles import Part
+from .sightings import SPLICE
+from .trials import Alternative
 
 LOAD_COLUMNS = ("work", "collectives", "received", "sent", "peak memory", "time")
+HELD_COLUMNS = ("size", "count", "tensor", "type", "made by")
+KEY = {
+    "[S[0], R]": "a layout, with one placement for each axis of the mesh",
+    "S[d]": "split along dimension d",
+    "R": "whole on each rank",
+    "P": "each rank has a term of a sum that is still pending",
+    "@1": "this axis cuts the dimension second",
+    "l*_w": "every name with a number in place of the star",
+}
 _LONGEST = 80
+_PARTS = {
+    Part.FORWARD: "in the forward pass",
+    Part.RECOMPUTED: "for recomputation",
+    Part.BACKWARD: "in the backward pass",
+    Part.UPDATE: "in the update",
+}
+_VERDICTS = {
+    Verdict.HOLDS: "",
+    Verdict.SHARED: ", together with other splits along this axis",
+    Verdict.UNTESTED: "; the nearest cause, not tested",
+}
 _FORCES = {
     CauseKind.INPUT: "input {name} is annotated {layout}",
     CauseKind.OUTPUT: "output {name} is annotated {layout}",
@@ -27,9 +55,10 @@ _FORCES = {
     CauseKind.RULE: "{op} cannot take {earlier}",
     CauseKind.ROWS: "{op} works along that dimension, across the shards",
     CauseKind.PLACED: "{op} is put",
+    CauseKind.STAGE: "the model is cut into stages, and one ends here",
     CauseKind.FREE_INPUT: "distir chose {layout} for input {name}, which has no annotation",
     CauseKind.FREE_OUTPUT: "output {name} cannot be left with {earlier}",
-    CauseKind.SEARCH: "the search chose this; no annotation forces it",
+    CauseKind.SEARCH: "the search chose this on cost; no one annotation decides it",
 }
 
 
@@ -84,12 +113,16 @@ def load(figures: Load) -> list[str]:
 def ranks(members: Sequence[int]) -> str:
     """Some ranks as runs, such as "0-3,8"."""
     spans = rank_runs(members)
+    if len(spans) > 4 and len({later - earlier for earlier, later in pairwise(members)}) == 1:
+        return f"{members[0]},{members[1]},...,{members[-1]}"
     listed = ",".join(spans if len(spans) <= 4 else [*spans[:2], "...", spans[-1]])
     return listed if len(spans) <= 4 else f"{listed} ({len(members):,})"
 
 
-def _mesh(grid: Mesh) -> str:
-    return f"mesh [{printable(describe_mesh(grid))}]"
+def mesh(grid: Mesh) -> str:
+    """A mesh's axes, without its ranks."""
+    named = ",".join(f"{name}={n}" for name, n in zip(grid.names or (), grid.shape))
+    return f"mesh [{printable(named) or 'x'.join(map(str, grid.shape))}]"
 
 
 def _axes(grid: Mesh, axes: Iterable[int]) -> str:
@@ -134,13 +167,43 @@ def title(explanation: Explanation) -> str:
 def overview(explanation: Explanation) -> str:
     """One line on the plan as a whole."""
     meshes, count = explanation.meshes, sum(collective.times for collective in explanation.collectives)
-    named = f"{len(meshes)} meshes" if meshes[1:] else _mesh(meshes[0])
+    named = f"{len(meshes)} meshes" if meshes[1:] else mesh(meshes[0])
     return f"{plural(len(explanation.plan.ranks), 'rank')} on {named}, {plural(count, 'collective')}"
 
 
-def communicating(explanation: Explanation) -> float:
-    """The seconds that the busiest rank spends in collectives."""
-    return sum(collective.busiest.seconds for collective in explanation.collectives)
+def schedule(explanation: Explanation) -> str:
+    """The stages and micro-batches, if the plan has either."""
+    choice = explanation.plan.choice
+    trips = sum(phase.trips or 0 for phase in explanation.plan.timeline.phases)
+    said = [f"{trips:,} micro-batches"] if trips else []
+    if choice and choice.stage_count > 1:
+        said = [f"{choice.stage_count} stages", *said, f"schedule {choice.schedule}"]
+    return ", ".join(said)
+
+
+def spending(track: Track, explanation: Explanation) -> list[tuple[str, str]]:
+    """The shares of the plan's time in which some ranks work, wait for collectives, and have nothing to do."""
+    work, waiting = (
+        share(each, explanation) for each in (track.lane.work_seconds, track.lane.traffic_seconds)
+    )
+    idle = round(1 - work - waiting, 9)
+    return [
+        (percent(work), "working"),
+        (percent(waiting), "waiting"),
+        *[(percent(idle), "idle")] * (idle > 0),
+    ]
+
+
+def peak(explanation: Explanation) -> str:
+    """What the fullest rank holds at its peak, by kind."""
+    return what_takes_memory(explanation.plan.timeline).partition(";")[0]
+
+
+def held(each: Held, home: str | None) -> list[str]:
+    """Like tensors at the peak: their bytes, their number, their name, their type and their maker."""
+    typed = f"{each.tensor} [{each.layout}]" if each.layout else str(each.tensor)
+    maker = f"{printable(each.maker.op)} ({place(each.maker, home)})".removesuffix(" ()")
+    return [size(each.size), f"{each.times:,}", subject(each.name), typed, maker]
 
 
 def share(seconds: float, explanation: Explanation) -> float:
@@ -156,9 +219,27 @@ def percent(fraction: float) -> str:
 def heading(collective: Collective) -> str:
     """A collective's kind, and where it travels."""
     grid = collective.mesh
+    if grid != collective.target_mesh and collective.routes[1:]:
+        return f"{collective.kind} between meshes"
     if grid != collective.target_mesh:
         return f"{collective.kind} from ranks {ranks(grid.ids)} to {ranks(collective.target_mesh.ids)}"
     return f"{collective.kind} over {_axes(grid, collective.axes)}".removesuffix(" over ")
+
+
+def groups(collective: Collective) -> str:
+    """Which ranks meet in a collective."""
+    routes = collective.routes
+    if routes[0].target:
+        return _listed(
+            [f"{ranks(each.mesh.ids)} to {ranks(each.target.ids)}" for each in routes if each.target], "; "
+        )
+    rows = [row for route in routes for row in route.groups()]
+    shown = [f"{{{ranks(row.tolist())}}}" for row in (rows if len(rows) <= 4 else [*rows[:4], rows[-1]])]
+    return f"{plural(len(rows), 'group')} of {len(rows[0]):,}: {_listed(shown, ' ')}"
+
+
+def _listed(items: Sequence[str], between: str) -> str:
+    return between.join(items if len(items) <= 4 else [*items[:2], "...", items[-1]])
 
 
 def remarks(collective: Collective, explanation: Explanation) -> list[str]:
@@ -170,15 +251,20 @@ def remarks(collective: Collective, explanation: Explanation) -> list[str]:
         tensors = plural(sum(move.times for move in collective.moves), "tensor")
         found.append(f"fused: {tensors} travel in {plural(collective.times, 'collective')}")
     if collective.mesh not in explanation.meshes:
-        found.append(f"with the ranks arranged as {_mesh(collective.mesh)}")
-    elif collective.mesh == collective.target_mesh and len(explanation.meshes) > 1:
-        found.append(f"among ranks {ranks(collective.mesh.ids)}")
+        found.append(f"with the ranks arranged as {mesh(collective.mesh)}")
+    if collective.routes[1:] and collective.mesh == collective.target_mesh:
+        found.append(f"counted over {len(collective.routes)} meshes")
     if any(DYNAMIC in move.tensor.shape for move in collective.moves):
         found.append(f"a dynamic extent counts as {NOMINAL_EXTENT}")
     if not busiest.collectives:
         found.append("the busiest rank takes no part")
     elif busiest.received_bytes != dearest.received_bytes:
         found.append(f"the busiest rank receives {size(busiest.received_bytes)}")
+    if busiest.collectives and explanation.plan.cost.overlap and collective.mesh == collective.target_mesh:
+        waits = explanation.history.of(explanation.busiest_rank).waits
+        found.append(
+            f"the busiest rank waits {duration(sum(waits.get(node, 0) for node in collective.nodes))}"
+        )
     return found
 
 
@@ -187,9 +273,10 @@ def change(before: Layout, after: Layout) -> str:
     return f"[{before}] -> [{after}]"
 
 
-def origin(move: Move, explanation: Explanation) -> str:
-    """Where a moved tensor comes from."""
-    return f"from {subject(move.maker)} ({place(move.maker, source_file(explanation))})".removesuffix(" ()")
+def tensor(move: Move, explanation: Explanation) -> str:
+    """What a moved tensor is, and when it moves."""
+    said = [subject(move.name), *[_PARTS[move.part]] * explanation.roles.is_training]
+    return ", ".join([*said, f"for each of {move.trips:,} micro-batches"] if move.trips > 1 else said)
 
 
 def story(move: Move, explanation: Explanation) -> list[Line]:
@@ -198,6 +285,7 @@ def story(move: Move, explanation: Explanation) -> list[Line]:
     lines = [
         Line("made by", subject(move.maker), place(move.maker, home)),
         Line("needed by", subject(move.user), place(move.user, home)),
+        Line("tensor", tensor(move, explanation)),
     ]
     if move.within:
         lines.append(Line("inside", f"{subject(move.within)}, counted once", place(move.within, home)))
@@ -206,7 +294,24 @@ def story(move: Move, explanation: Explanation) -> list[Line]:
         lines.append(Line("a step of", change(move.before, move.after) + elsewhere))
     for reason in move.reasons:
         lines += _reason(reason, move, home)
-    return lines
+    if move.alternative:
+        lines.append(Line("instead", _alternative(move.alternative, move.before.mesh, explanation)))
+    return list(dict.fromkeys(lines))
+
+
+def _alternative(other: Alternative, grid: Mesh, explanation: Explanation) -> str:
+    plan, report = explanation.plan, other.report
+    avoided = f"{'reducing' if other.is_reduction else 'gathering'} {other.tensors} over {_axes(grid, [other.axis])}"
+    said = (
+        f"a plan that avoids {avoided} takes {duration(report.seconds)} against "
+        f"{duration(plan.report.seconds)}, with {plural(report.collectives, 'collective')}"
+    )
+    bound = stored_size(plan.propagated, MEMORY)
+    return (
+        f"{said}, and its {size(report.peak_bytes)} do not fit"
+        if bound and report.peak_bytes > bound
+        else said
+    )
 
 
 def _reason(reason: Reason, move: Move, home: str | None) -> list[Line]:
@@ -226,10 +331,19 @@ def _reason(reason: Reason, move: Move, home: str | None) -> list[Line]:
     label, is_chosen, at = f"why {reason.side}", reason.force is CauseKind.SEARCH, place(reason.site, home)
     if reason.side == "here":
         return [Line(label, "the search chose to move it now rather than later" if is_chosen else cause, at)]
+    if reason.force is CauseKind.STAGE:
+        return [Line("why", cause)]
     if not reason.axes:
         cause = "nothing places it, so it follows its neighbours" if is_chosen else f"{cause} there"
         return [Line(label, f"on ranks {ranks(layout.mesh.ids)}: {cause}", at)]
     state = ", ".join(f"{layout.placements[axis]} on {_axes(layout.mesh, [axis])}" for axis in reason.axes)
+    cause += _VERDICTS[reason.verdict]
+    if (
+        is_chosen
+        and all(isinstance(p, Shard) for p in earlier)
+        and all(isinstance(layout.placements[a], Replicate) for a in reason.axes)
+    ):
+        cause = cause.replace("chose this", "gave up the split")
     if not reason.through:
         return [Line(label, f"{state}: {cause}", at)]
     op, op_at = subject(reason.through), place(reason.through, home)

@@ -6,7 +6,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from distir.errors import CompileError, DistirError
-from distir.graph.nodes import RECOMPUTE_MARK, RESHARD, TO_LOCAL, Block, Node, Value, is_constant, leaves, pruned
+from distir.graph.nodes import (
+    RECOMPUTE_MARK,
+    RESHARD,
+    TO_LOCAL,
+    Block,
+    Node,
+    Value,
+    is_constant,
+    leaves,
+    pruned,
+)
 from distir.layout import Layout, Mesh, Tensor
 from distir.planning.cost import CostModel
 from distir.planning.factors import Split

@@ -7,14 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from distir.errors import CompileError
-from distir.graph.nodes import STEP, TASK, Block, Value, port
+from distir.graph.nodes import STEP, TASK, Block, Value, leaves, port
 from distir.layout import DYNAMIC, Layout, Mesh
 from distir.planning.choices import shard_bytes
 from distir.planning.factors import Split
 from distir.planning.search import MemoryPrice
 
 from ..flow import may_train
-from ..fuse import BUCKET_BYTES
 from ..options import BUCKET, MEMORY, SQUEEZE, Options
 from ..plan import Plan
 from ..plan.shortage import what_takes_memory
@@ -24,8 +23,8 @@ from .weights import SMALL_PROGRAM, weigh_weights
 HALVINGS = 3
 NEAREST = 4
 """How many of the plans that come nearest to the bound are squeezed, if none fits."""
-NEAR_BUCKETS = 8
-"""A plan that is further than so many buckets from the bound is not tried without fusion."""
+WORTH_UNFUSING = 0.1
+"""Fusion is kept if what it holds back is far below this share of the memory."""
 MOST_ANNOTATIONS = 200
 ANNOTATION_BUDGET = 100_000
 """How many ops may be planned, over all the plain annotations that are tried."""
@@ -86,12 +85,18 @@ class _Found:
         """While none fits, the `kept` plans with the least peaks."""
 
     def offer(self, plan: Plan) -> bool:
-        """Says whether the plan fits, if need be without fusion."""
-        if self._fits(plan):
+        """Says whether the plan fits. Where memory is short, it is also tried without fusion."""
+        if (fits := self._fits(plan)) and not plan.has_recomputed:
             return True
-        is_fused = any(node.name == STEP and len(node.results) > 1 for node in plan.boxed.walk())
-        is_near = plan.report.peak_bytes - self.memory <= NEAR_BUCKETS * BUCKET_BYTES
-        return is_fused and is_near and self._fits(plan.with_settings({BUCKET: 0}))
+        fused = (node for node in plan.boxed.walk() if node.name == STEP and len(node.results) > 1)
+        held = sum(
+            plan.timeline.meter.size(value)
+            for node in fused
+            for value in leaves([*node.operands, *node.results])
+        )
+        if held > max(plan.report.peak_bytes - self.memory, WORTH_UNFUSING * self.memory) / 4:
+            return self._fits(plan.with_settings({BUCKET: 0})) or fits
+        return fits
 
     def _fits(self, plan: Plan) -> bool:
         if plan.report.peak_bytes <= self.memory:

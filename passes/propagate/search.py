@@ -10,13 +10,15 @@ from distir.planning.factors import Split
 from distir.planning.search import Search
 from distir.planning.step import LOCAL_KINDS
 
-from ..options import AUTO, MEMORY, RECOMPUTE, SCHEDULE, Options, Schedule, size_settings
+from ..fuse import BUCKET_BYTES
+from ..options import AUTO, BUCKET, MEMORY, RECOMPUTE, SCHEDULE, Options, Schedule, size_settings
 from ..plan import Plan
 from ..usual_sizes import usual_shapes
 from .insert_reshards import Policy
 from .loops import nested
 from .problem import ShardingProblem
 
+LATENCIES_A_BUCKET = 32
 FUSED_LATENCY_SHARE = 1 / 8
 """What a collective's latency counts for in the second search, which bets on fusion."""
 
@@ -43,6 +45,7 @@ class Planner:
         propagated = nested(propagated)
         settings = {
             MEMORY: options.memory,
+            BUCKET: self._bucket(),
             SCHEDULE: None if options.schedule in (None, Schedule()) else str(options.schedule),
             RECOMPUTE: None if options.recompute == AUTO else options.recompute,
         }
@@ -51,6 +54,14 @@ class Planner:
         plan = Plan(self.program, propagated, options.cost, self.sharding.fallbacks, keep=options.keep)
         plan.options = options
         return plan
+
+    def _bucket(self) -> int | None:
+        """The most bytes to fuse where traffic overlaps work. A larger bucket would start too late to hide."""
+        if not self.options.cost.overlap:
+            return None
+        mesh = self.sharding.assignment.default
+        link = self.options.cost.link(mesh, range(mesh.ndim))
+        return min(BUCKET_BYTES, int(LATENCIES_A_BUCKET * link.latency * link.bandwidth))
 
     def quickest(self) -> Plan:
         """The quickest plan found, whatever memory it takes."""

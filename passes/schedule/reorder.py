@@ -1,5 +1,6 @@
 """Orders nodes for memory: weights are gathered where they are used, and gradients reduced as they are made."""
 
+import heapq
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -89,10 +90,11 @@ class _Hoisting:
         self._done: set[int] = set()
         self.nodes: list[Node] = []
         for at in range(len(task)):
-            ready = [] if at in self._done else [at]
+            ready = [(0.0, at)]  # the least work goes first, so no reduction waits behind the backward pass
             while ready:
-                if (now := ready.pop()) not in self._done:
-                    ready += sorted(filter(self._pays, self._run(now)), reverse=True)
+                if (now := heapq.heappop(ready)[1]) not in self._done:
+                    for woken in filter(self._pays, self._run(now)):
+                        heapq.heappush(ready, (meter.usage(task[woken]).seconds, woken))
 
     def _run(self, at: int) -> set[int]:
         """Append a node. Gives those that may have become worth running."""

@@ -55,6 +55,7 @@ class Rows:
         """The values whose rows can be had one level earlier, as they are made."""
         self.nodes: list[Node] = []
         self.cuts: dict[Node, Cut] = {}
+        self._coupling: set[Node] = set()
         self._earliest: dict[Node, int] = {}
         for node in nodes:
             self._follow(node)
@@ -83,6 +84,7 @@ class Rows:
                 for each in self.nodes[mark:]:
                     self.cuts.pop(each, None)
                 del self.nodes[mark:]
+                self._coupling.add(node)
             cut = None
         self.nodes.append(node)
         results = leaves(node.results)
@@ -268,7 +270,7 @@ class Rows:
             node = pending.pop()
             results = leaves(node.results)
             dims = [wanted.get(value) for value in results]
-            is_taken = dims.count(None) < len(dims) and not is_constant(node)
+            is_taken = dims.count(None) < len(dims) and not is_constant(node) and node not in self._coupling
             if is_taken and node not in self.cuts and all(wanted.get(v, 0) is not None for v in results):
                 cut = self._cut(node, [None] * len(leaves(node.operands)), dims)
                 if cut and cut.is_expanded:

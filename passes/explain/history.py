@@ -1,0 +1,153 @@
+"""What each rank does and holds over time, read from the timeline's own log."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distir.graph.nodes import WAIT, Block, Node, leaves
+from distir.graph.phases import Phase
+
+from ..timeline import Lane, Timeline, is_hand_over
+from ..timeline.memory import Metered
+from .roles import Part
+
+Floats = NDArray[np.float64]
+PARTS = list(Part)
+
+
+@dataclass(eq=False)
+class Course:
+    """One task on one lane, in seconds from the task's start. Each node works, and then may wait."""
+
+    nodes: list[Node]
+    parts: NDArray[np.intp]
+    begins: Floats
+    worked: Floats
+    ends: Floats
+    held: NDArray[np.int64]
+    """The bytes held during each node, on the run on which they are most."""
+    transfers: list[Node]
+    flights: Floats
+    """A row for each of the `transfers`: when it starts, and when it lands."""
+
+
+class Run(NamedTuple):
+    """A course from `start` on, with `extra` more bytes held. `trip` is None outside a loop."""
+
+    course: Course
+    start: float
+    trip: int | None
+    extra: int
+
+    @property
+    def end(self) -> float:
+        return self.start + float(self.course.ends[-1])
+
+
+class Arrival(NamedTuple):
+    """Steps that bring a micro-batch from another stage."""
+
+    nodes: list[Node]
+    start: float
+    end: float
+    trip: int
+
+
+class Track:
+    """The history of ranks that are alike."""
+
+    def __init__(self, timeline: Timeline, lane: Lane, parts: Mapping[Node, Part]) -> None:
+        self.ranks, self.lane = lane.ranks, lane
+        self._log, self._holdings, self._parts = timeline.logs[lane], timeline.holdings(lane), parts
+        self._meter, self._phases = timeline.meter, timeline.phases
+        self.peak = self._holdings.peak
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        """The lane's tasks in the order of time."""
+        runs: list[Run] = []
+        for at, phase in enumerate(self._phases):
+            runs += self._runs(at, phase, runs[-1].end if runs else 0.0)
+        return runs
+
+    @cached_property
+    def arrivals(self) -> list[Arrival]:
+        """The hand-overs that the lane receives."""
+        return [
+            Arrival(phase.tasks[task], *span, trip)
+            for (phase, task, trip), span in self._log.arrivals.items()
+        ]
+
+    @cached_property
+    def waits(self) -> Mapping[Node, float]:
+        """How long the lane stands still for each collective, leaving out hand-overs."""
+        found = defaultdict[Node, float](float)
+        for course, times in Counter(run.course for run in self.runs).items():
+            started = {value: node for node in course.transfers for value in leaves(node.results)}
+            for node, seconds in zip(course.nodes, (course.ends - course.worked).tolist()):
+                step = started.get(leaves(node.operands)[0], node) if node.name == WAIT else node
+                found[step] += seconds * times
+        return found
+
+    def _runs(self, at: int, phase: Phase, now: float) -> Iterator[Run]:
+        crests, origin = self._holdings.crests[at], 0.0 if phase.trips else now
+        courses = {
+            task: self._course(metered, crests[task].held, origin)
+            for task, metered in enumerate(self.lane.tasks[at])
+            if metered and not (phase.trips and is_hand_over(phase.tasks[task]))
+        }
+        growth = [self._holdings.growth(at, task) for task in range(len(phase.tasks))]
+        crest_levels = {task: int(np.dot(crests[task].done, growth)) for task in courses}
+        level = 0
+        for task, trip in phase.runs():
+            if task in courses:
+                start = self._log.starts[phase, task, trip] if phase.trips else now
+                yield Run(courses[task], start, trip if phase.trips else None, level - crest_levels[task])
+            level += growth[task]
+
+    def _course(self, metered: Metered, held: NDArray[np.int64], origin: float) -> Course:
+        log, rows = self._log, []
+        for (outer, _), size in zip(metered, held.tolist()):
+            inner = [node for node in Block([outer]).walk() if node in log.ends]
+            rows += [(node, size) for node in inner]
+        nodes = [node for node, _ in rows]
+        ends = np.array([log.ends[node] for node in nodes]) - origin
+        begins = np.concatenate([[0.0], ends[:-1]])
+        work = np.array([self._meter.usage(node, self.ranks[0]).seconds for node in nodes])
+        transfers = [node for node in nodes if node in log.flights]
+        spans = [(start, flight.landing()) for start, flight in map(log.flights.__getitem__, transfers)]
+        flights = np.array(spans).reshape(-1, 2) - origin
+        parts = np.array([PARTS.index(self._parts[node]) for node in nodes])
+        sizes = np.array([size for _, size in rows])
+        # What rounding leaves between the two is no wait.
+        worked = np.where(
+            np.isclose(begins + work, ends, rtol=0, atol=1e-12 * (origin + ends[-1])), ends, begins + work
+        )
+        return Course(nodes, parts, begins, worked, ends, sizes, transfers, flights)
+
+
+class History:
+    """A track for each set of like ranks, in the order of the ranks."""
+
+    def __init__(self, timeline: Timeline, parts: Mapping[Node, Part]) -> None:
+        recorded = Timeline(timeline.phases, timeline.meter, records=True)
+        lanes = sorted(recorded.timed_lanes, key=lambda lane: min(lane.ranks))
+        self.tracks = [Track(recorded, lane, parts) for lane in lanes]
+        self.seconds = max(lane.seconds for lane in lanes)
+
+    def of(self, rank: int) -> Track:
+        """One rank's track."""
+        return next(track for track in self.tracks if rank in track.ranks)
+
+    def sample(self, most: int, wanted: Sequence[int]) -> list[Track]:
+        """At most so many tracks, evenly spread, among which are those of the `wanted` ranks."""
+        if len(self.tracks) <= most:
+            return self.tracks
+        places = {round(at) for at in np.linspace(0, len(self.tracks) - 1, most - len(wanted))}
+        places.update(self.tracks.index(self.of(rank)) for rank in wanted)
+        return [self.tracks[at] for at in sorted(places)]

@@ -1,0 +1,222 @@
+"""Tests a reason by searching again without it, and prices the plan that avoids a change of layout."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from distir.graph.nodes import RESHARD, SHARD_TENSOR, Value, leaves, port
+from distir.layout import Layout, Partial, Placement, Shard
+from distir.planning.factors import Split
+from distir.planning.search import Changes, Edge, Search
+
+from ..flow import Flow
+from ..options import Options
+from ..plan import Plan
+from ..plan.report import Report
+from ..propagate.search import FUSED_LATENCY_SHARE, Planner
+
+EFFORT = 60_000
+"""How many nodes may be searched, over all trials."""
+MOST_TRIALS = 40
+PRICING = 3
+"""How many searches it is worth to schedule and time a plan."""
+
+_Solution = Sequence[Split]
+
+
+class Change(NamedTuple):
+    """What a reshard does along one axis to a value of the searched program.
+
+    For a reshard within an expanded op, `value` is a result of that op and there are no `placements`.
+    """
+
+    value: Value
+    axis: int
+    placements: tuple[Placement, Placement] | None
+
+
+class Alternative(NamedTuple):
+    """The best plan found that, along `axis`, avoids reducing some `tensors` or else gathering them."""
+
+    tensors: str
+    axis: int
+    is_reduction: bool
+    report: Report
+
+
+class Trials:
+    """Searches again with one thing changed, while `EFFORT` lasts. Each answer is None if it is not known."""
+
+    def __init__(self, plan: Plan, changes: Iterable[Change]) -> None:
+        """`changes` are those of the plan, which a search with nothing changed should make again."""
+        self._plan, self._changes = plan, changes
+        self._left = min(MOST_TRIALS, EFFORT // len(plan.searched.nodes)) if plan.options else 0
+        self._solved: dict[Hashable, _Solution] = {}
+        self._reports: dict[tuple[Split, ...], Report] = {}
+
+    def lifting_removes(self, bound: Iterable[Value], changes: Sequence[Change]) -> bool | None:
+        """Whether most of some changes go once nothing binds the layouts of some values."""
+        if not self._are_repeated(changes):
+            return None
+        sharding, lifted = self._planner.sharding, frozenset(bound)
+        freed = {alike for value in lifted for alike in self._aliases.get(value, [value])} | self._followers
+
+        def is_bound(edge: Edge) -> bool:
+            return not all(
+                sharding.problem.choosers[at].factors.sizes for at in (edge.producer, edge.consumer)
+            )
+
+        edges = [
+            edge._replace(repeats=0) if value in freed and is_bound(edge) else edge
+            for edge, value in zip(sharding.problem.edges, sharding.edge_values)
+        ]
+        solution = self._solve(lifted, edges)
+        return None if solution is None else not self._are_made(changes, solution, edges)
+
+    def alternative(self, changes: Sequence[Change], spares_ends: bool) -> Alternative | None:
+        """The plan that makes no such changes to tensors of their kind, if it is rid of these.
+
+        With `spares_ends`, it may still make them where a layout is bound, as at an output.
+        """
+        value, axis, placements = changes[0]
+        if placements is None or not self._are_repeated(changes):
+            return None
+        sharding, kind, earlier = self._planner.sharding, self._kind_of(value), type(placements[0])
+        shunned, choosers = _leaving(axis, earlier), sharding.problem.choosers
+        edges = [
+            edge._replace(shunned=shunned)
+            if self._kind_of(each) == kind and (choosers[edge.consumer].factors.sizes or not spares_ends)
+            else edge
+            for edge, each in zip(sharding.problem.edges, sharding.edge_values)
+        ]
+        solution = self._solve((kind, shunned, spares_ends), edges)
+        if solution is None or self._are_made(changes, solution, edges):
+            return None
+        if (key := tuple(solution)) not in self._reports and self._left >= PRICING:
+            self._left -= PRICING
+            self._reports[key] = (
+                self._planner.planned(key).with_settings(self._plan.propagated.settings).report
+            )
+        report = self._reports.get(key)
+        return report and Alternative(kind, axis, earlier is Partial, report)
+
+    @cached_property
+    def _options(self) -> Options:
+        assert self._plan.options is not None
+        return self._plan.options
+
+    @cached_property
+    def _planner(self) -> Planner:
+        """The plan's own search, with the inputs that `auto` laid out held as they are."""
+        program, options, chosen = self._plan.searched, self._options, self._plan.propagated.inputs()
+        held = {}
+        for name, node in program.inputs().items() if options.auto else ():
+            if layout := port(chosen[name]).layout:
+                mesh = options.pipeline.meshes[0] if options.pipeline else layout.mesh
+                held[port(node)] = Layout(mesh, layout.dims, layout.pending)
+        return Planner(program, options, held)
+
+    @cached_property
+    def _baseline(self) -> tuple[Search, _Solution]:
+        """Of the plain search and the one that bets on fusion, that which comes nearer to the plan."""
+        problem, cost, changes = self._planner.sharding.problem, self._options.cost, list(self._changes)
+        found = []
+        for latency in cost.latency, cost.latency * FUSED_LATENCY_SHARE:
+            search = Search(problem, replace(cost, latency=latency), self._options.strict)
+            solution, self._left = search.solve(), self._left - 1
+            missed = sum(not self._is_made(change, solution, solution, problem.edges) for change in changes)
+            found.append((missed, search, solution))
+            if not missed or self._left <= 1:
+                break
+        return min(found, key=lambda each: each[0])[1:]
+
+    def _are_repeated(self, changes: Sequence[Change]) -> bool:
+        """Whether the search makes some changes as it stands. A price on memory may have led elsewhere."""
+        if not changes or (self._left < 2 and not self._solved):
+            return False
+        return self._are_made(changes, self._baseline[1], self._planner.sharding.problem.edges)
+
+    def _solve(self, key: Hashable, edges: list[Edge]) -> _Solution | None:
+        if key not in self._solved and self._left > 0:
+            search, self._left = self._baseline[0], self._left - 1
+            search.problem = replace(search.problem, edges=edges)  # its tables of costs serve again
+            self._solved[key] = search.solve()
+        return self._solved.get(key)
+
+    def _are_made(self, changes: Sequence[Change], solution: _Solution, edges: Sequence[Edge]) -> bool:
+        return 2 * sum(self._is_made(each, solution, self._baseline[1], edges) for each in changes) > len(
+            changes
+        )
+
+    def _is_made(
+        self, change: Change, solution: _Solution, baseline: _Solution, edges: Sequence[Edge]
+    ) -> bool:
+        (value, axis, placements), choosers = change, self._planner.sharding.problem.choosers
+        own = [edges[at] for alike in self._aliases.get(value, [value]) for at in self._edges_of[alike]]
+        if placements is None:  # the op gives the axis the same role
+            roles = [
+                [axis in role for role in each[e.producer]] for e in own[:1] for each in (solution, baseline)
+            ]
+            return bool(roles) and roles[0] == roles[1]
+        for edge in filter(lambda each: each.repeats, own):
+            old = choosers[edge.producer].layouts(solution[edge.producer])[1][edge.result]
+            new = choosers[edge.consumer].layouts(solution[edge.consumer])[0][edge.operand]
+            if old.mesh == new.mesh and axis < old.mesh.ndim and changed(old, new, axis) == placements:
+                return True
+        return False
+
+    @cached_property
+    def _edges_of(self) -> defaultdict[Value, list[int]]:
+        found = defaultdict[Value, list[int]](list)
+        for at, value in enumerate(self._planner.sharding.edge_values):
+            found[value].append(at)
+        return found
+
+    @cached_property
+    def _aliases(self) -> dict[Value, list[Value]]:
+        """The values that share one bound layout: an input and its update, a tensor and its annotations."""
+        program, found = self._plan.searched, dict[Value, list[Value]]()
+        inputs = program.inputs()
+        pairs = [[port(inputs[name]), port(node)] for name, node in program.state().items()]
+        pairs += [
+            leaves([*n.operands, *n.results]) for n in program.walk() if n.name in (RESHARD, SHARD_TENSOR)
+        ]
+        for pair in pairs:
+            joined = list(dict.fromkeys(each for value in pair for each in found.get(value, [value])))
+            found.update(dict.fromkeys(joined, joined))
+        return found
+
+    @cached_property
+    def _followers(self) -> set[Value]:
+        """The inputs whose layouts are inferred from the annotations, and so would change with them."""
+        inputs = [] if self._options.auto else map(port, self._plan.searched.inputs().values())
+        return {each for value in inputs if not value.layout for each in self._aliases.get(value, [value])}
+
+    @cached_property
+    def _flow(self) -> Flow:
+        return Flow(self._plan.searched.nodes)
+
+    def _kind_of(self, value: Value) -> str:
+        if value in self._flow.weight_of:
+            return "weights"
+        return "gradients" if self._flow.is_training and value in self._flow.gradients else "activations"
+
+
+def changed(before: Layout, after: Layout, axis: int) -> tuple[Placement, Placement] | None:
+    """An axis's two placements, unless it splits the same dimension, after the same axes, in both layouts."""
+    ends = before.placements[axis], after.placements[axis]
+    outer = [[axes[: axes.index(axis)] for axes in each.dims if axis in axes] for each in (before, after)]
+    return ends if ends[0] != ends[1] or outer[0] != outer[1] else None
+
+
+@cache
+def _leaving(axis: int, earlier: type[Shard] | type[Partial]) -> Changes:
+    def leaves_it(before: Layout, after: Layout) -> bool:
+        is_there = before.mesh == after.mesh and axis < before.mesh.ndim
+        return (
+            is_there and isinstance(before.placements[axis], earlier) and bool(changed(before, after, axis))
+        )
+
+    return leaves_it
