@@ -11,6 +11,8 @@ from pathlib import Path
 
 import distir
 
+VOCABULARY, KEY_HEADS = 128256, 8
+
 
 class Step:
     """A training step in the making. Each op goes on a tape, from which `finish` makes the gradients."""
@@ -97,7 +99,7 @@ class Step:
         return {name: total(weight) for name, weight in self.weights.items()}
 
     def update(self, gradients):
-        """Clipping to a global norm of 1, and AdamW on float32 copies of the weights."""
+        """Clipping to a global norm of 1, and AdamW, on float32 copies of any narrower weights."""
         b = self.b
         squares = [b.op("squared_l2_norm", b.op("cast", g, dtype="float32")) for g in gradients.values()]
         one, rate = b.full([1], 1.0, "float32"), b.parameter("learning_rate", [])
@@ -105,7 +107,8 @@ class Step:
         share = b.op("cast", share, dtype=self.dtype)
         constants = [b.full([1], each, "float32") for each in (0.9, 0.95, 1e-8)]
         for name, weight in self.weights.items():
-            master, *moments = (b.parameter(f"{name}.{s}", weight.shape) for s in ("master", "m1", "m2"))
+            master = None if self.dtype == "float32" else b.parameter(f"{name}.master", weight.shape)
+            moments = [b.parameter(f"{name}.{s}", weight.shape) for s in ("m1", "m2")]
             powers = [b.parameter(f"{name}.{s}", [1]) for s in ("beta1_pow", "beta2_pow")]
             clipped = b.op("multiply", gradients[name], share)
             state = [*moments, None, *powers, master, None]
@@ -114,11 +117,11 @@ class Step:
             )
 
 
-def attention(step, name, x, heads, shared_heads):
+def attention(step, name, x, heads):
     size = x.shape[-1] // heads
     q, k, v = (
         step.reshape(step.linear(f"{name}.{role}", x, count * size), 0, 0, count, size)
-        for role, count in zip("qkv", (heads, shared_heads, shared_heads))
+        for role, count in zip("qkv", (heads, KEY_HEADS, KEY_HEADS))
     )
     mixed = step.reshape(step.flash_attention(*step.rotary(q, k), v), 0, 0, heads * size)
     return step.linear(f"{name}.o", mixed, heads * size)
@@ -129,13 +132,15 @@ def feed_forward(step, name, x, hidden):
     return step.linear(f"{name}.down", step.apply("swiglu", gate, up), x.shape[-1])
 
 
-def llama(step, layers=16, width=6144, hidden=20480, heads=48, vocabulary=128256, batch=64, tokens=8192):
+def llama(step, layers=16, width=6144, hidden=20480, heads=48, batch=64, tokens=8192, recompute=False):
     """By default it has 9 billion weights."""
-    x = step.embedding(step.b.input("ids", [batch, tokens], "int64"), step.weight("emb", vocabulary, width))
-    for name in (f"l{index}" for index in range(layers)):
-        x = step.add(x, attention(step, name, step.rms_norm(f"{name}.norm1", x), heads, 8))
-        x = step.add(x, feed_forward(step, name, step.rms_norm(f"{name}.norm2", x), hidden))
-    return step.finish(step.linear("head", step.rms_norm("norm", x), vocabulary))
+    x = step.embedding(step.b.input("ids", [batch, tokens], "int64"), step.weight("emb", VOCABULARY, width))
+    for index in range(layers):
+        name = f"l{index}"
+        with step.recomputed(index if recompute else None):
+            x = step.add(x, attention(step, name, step.rms_norm(f"{name}.norm1", x), heads))
+            x = step.add(x, feed_forward(step, name, step.rms_norm(f"{name}.norm2", x), hidden))
+    return step.finish(step.linear("head", step.rms_norm("norm", x), VOCABULARY))
 
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ class Flow:
                 met, undecided, first = set(), [], node.attrs["first"]
             self.varying.update(leaves(node.results))
             undecided.append(node)
-            if not met.issuperset(weights) and set(weights) - met - {old for old, _ in replacements(node)}:
+            if not met.issuperset(weights) and _meets(node, set(weights) - met):
                 met.update(weights)
                 self.forward += undecided
                 undecided = []

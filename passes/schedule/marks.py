@@ -46,7 +46,11 @@ def marked_drops(phases: Sequence[Phase], meter: Meter, every_layer: bool) -> Dr
 
 
 def _dropped(
-    region: Sequence[Node], span: set[Node], users: Mapping[Value, list[Node]], forward: set[Node], meter: Meter
+    region: Sequence[Node],
+    span: set[Node],
+    users: Mapping[Value, list[Node]],
+    forward: set[Node],
+    meter: Meter,
 ) -> Iterator[Value]:
     """The values of a region that the forward pass does not need past its span."""
 
