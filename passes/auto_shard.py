@@ -11,7 +11,7 @@ from distir.graph.nodes import port
 from distir.layout.spelling import parse_mesh
 
 from .annotate import annotate_graph
-from .options import AUTO_INPUTS, MEMORY, SearchPass, cost_settings, size_settings
+from .options import AUTO_INPUTS, MEMORY, SCHEDULING, SearchPass, cost_settings, size_settings
 from .propagate import propagate
 from .usual_sizes import usual_shapes
 
@@ -38,6 +38,7 @@ class AutoShardPass(SearchPass):
         program.settings = {
             AUTO_INPUTS: tuple(free),
             **bound,
+            **{name: given for name in SCHEDULING if (given := getattr(self, name)) is not None},
             **cost_settings(plan.cost),
             **size_settings(usual_shapes(program, options.size)),
         }

@@ -76,5 +76,5 @@ def run(args: argparse.Namespace) -> None:
         show_text(str(plan.report))
     if plan.choice:
         show(f"chosen options: {model.spell_choice(plan.choice)}")
-    if args.auto and not plan.choice:  # with a choice, the layouts follow from its options
+    if args.auto and not (plan.choice and plan.choice.mesh):  # else they follow from the options
         show("chosen layouts:", *(f"  {option}" for option in model.shard_options(args, plan)))

@@ -18,7 +18,7 @@ from ..plan import Plan
 from ..plan.report import Load, traffic_of
 from .causes import Causes, Site
 from .folding import runs
-from .history import History
+from .history import History, Track
 from .reasons import Judge, Reason, Sites
 from .roles import Part, Roles
 from .sightings import Ops, Sighting, Sightings, like, nested
@@ -38,6 +38,7 @@ class Move(NamedTuple):
     name: Sites
     part: Part
     step: Step
+    route: Route
     before: Layout
     after: Layout
     maker: Sites
@@ -123,6 +124,14 @@ class Explanation:
         """Each rank's work, traffic, waiting and memory over time."""
         with paused_gc():
             return History(self.plan.timeline, self.sightings.parts)
+
+    def tracks(self, most: int) -> list[Track]:
+        """At most so many of the history's tracks, evenly spread, with the busiest and the fullest."""
+        tracks = self.history.tracks
+        kept = {self.history.of(rank) for rank in (self.busiest_rank, self.fullest_rank)}
+        count = len(tracks) if len(tracks) <= most else most - len(kept)
+        kept.update(tracks[at * (len(tracks) - 1) // max(count - 1, 1)] for at in range(count))
+        return [track for track in tracks if track in kept]
 
     @cached_property
     def ranks(self) -> list[tuple[list[int], Load]]:
@@ -266,6 +275,7 @@ def _move(alike: Sequence[Sighting], received_bytes: int, judge: Judge) -> Move:
         Sites.of([sighting.name for sighting in alike]),
         first.part,
         first.step,
+        first.route,
         first.before,
         first.after,
         Sites.of([sighting.maker for sighting in alike]),

@@ -1,7 +1,7 @@
 """What each rank does and holds over time, read from the timeline's own log."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -138,16 +138,7 @@ class History:
         recorded = Timeline(timeline.phases, timeline.meter, records=True)
         lanes = sorted(recorded.timed_lanes, key=lambda lane: min(lane.ranks))
         self.tracks = [Track(recorded, lane, parts) for lane in lanes]
-        self.seconds = max(lane.seconds for lane in lanes)
 
     def of(self, rank: int) -> Track:
         """One rank's track."""
         return next(track for track in self.tracks if rank in track.ranks)
-
-    def sample(self, most: int, wanted: Sequence[int]) -> list[Track]:
-        """At most so many tracks, evenly spread, among which are those of the `wanted` ranks."""
-        if len(self.tracks) <= most:
-            return self.tracks
-        places = {round(at) for at in np.linspace(0, len(self.tracks) - 1, most - len(wanted))}
-        places.update(self.tracks.index(self.of(rank)) for rank in wanted)
-        return [self.tracks[at] for at in sorted(places)]

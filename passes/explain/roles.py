@@ -6,6 +6,7 @@ from enum import Enum
 from distir.graph.nodes import (
     INPUT_NAMES,
     OUTPUT_NAMES,
+    PARAMETER,
     RESHARD,
     Block,
     Node,
@@ -29,6 +30,9 @@ class Part(Enum):
     RECOMPUTED = "recomputed"
     BACKWARD = "backward"
     UPDATE = "update"
+
+
+_KINDS: dict[Part | None, str] = {Part.FORWARD: "activation", Part.BACKWARD: "activation gradient"}
 
 
 class Roles:
@@ -106,7 +110,8 @@ class Roles:
             for value in _made(node):
                 near[value], part = latest, self.parts.get(value)
                 if node.name in INPUT_NAMES:
-                    names[value] = Site("weight" if self._is_weight(value) else "input", self._inputs[value])
+                    is_weight = node.name == PARAMETER or (flow.is_training and value in flow.weights)
+                    names[value] = Site("weight" if is_weight else "input", self._inputs[value])
                 elif node.name == RESHARD:
                     names[value] = self.name(read[0])
                 elif value in flow.weight_of:
@@ -116,18 +121,13 @@ class Roles:
                 else:
                     names[value] = self._intermediate(value, part, latest[1])
 
-    def _is_weight(self, value: Value) -> bool:
-        return value in self._flow.weights and self.is_training
-
     def _intermediate(self, value: Value, part: Part | None, weight: str) -> Site:
         if output := self._outputs.get(value):
             return Site("output", output.attrs[OUTPUT_NAMES[output.name]])
-        kind = (
-            {Part.FORWARD: "activation", Part.BACKWARD: "gradient"}.get(part, "tensor") if part else "tensor"
-        )
+        kind = _KINDS.get(part, "tensor")
         if name := name_of_value(value):
             return Site(kind, f"%{name}")
-        return Site(f"{kind} after", weight) if weight else Site(kind)
+        return Site(f"{kind} near", weight) if weight else Site(kind)
 
 
 def _made(node: Node) -> list[Value]:

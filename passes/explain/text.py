@@ -58,7 +58,7 @@ def _left_out(what: str) -> Text:
 
 def _summary(explanation: Explanation) -> Iterator[Text]:
     report, rank = explanation.plan.report, explanation.busiest_rank
-    spent = ", ".join(map(" ".join, words.spending(explanation.history.of(rank), explanation)))
+    spent = words.spending(explanation.history.of(rank), explanation)
     yield Text.assemble((words.title(explanation), "bold"), f": {words.overview(explanation)}")
     if schedule := words.schedule(explanation):
         yield Text(schedule)
@@ -95,8 +95,7 @@ def _collective(
         (words.duration(share.seconds), "bold yellow"),
         f" ({words.percent(words.share(share.seconds, explanation))})",
     )
-    remarks = [words.groups(collective), *words.remarks(collective, explanation)]
-    yield _indented(Text("; ".join(remarks), "magenta"))
+    yield _indented(Text(words.remarks(collective, explanation), "magenta"))
     for at, move in enumerate(moves[:most]):
         part = f"{_times(move.times)}: {words.size(move.received_bytes)}" if collective.fused else ""
         is_brief = most and at >= _TOLD_IN_FULL
@@ -147,6 +146,8 @@ def _memory(explanation: Explanation, most: int | None) -> Iterator[RenderableTy
     if rest := live[most or len(live) :]:
         count, size = sum(held.times for held in rest), sum(held.size for held in rest)
         yield _left_out(f"{words.plural(count, 'more tensor')} of {words.size(size)}")
+    if others := words.in_flight(explanation):
+        yield Text(others)
 
 
 def _key(explanation: Explanation) -> Iterator[RenderableType]:

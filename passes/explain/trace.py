@@ -28,7 +28,7 @@ _Span = tuple[float, float, str, dict[str, Any]]
 
 def trace(explanation: Explanation) -> str:
     """A process for each set of like ranks, with threads for its work and its traffic, and its memory."""
-    tracks = explanation.history.sample(MOST_TRACKS, [explanation.busiest_rank, explanation.fullest_rank])
+    tracks = explanation.tracks(MOST_TRACKS)
     sizes = Counter[int]()
     for run in (run for track in tracks for run in track.runs):
         sizes[run.trip or 0] += int((run.course.ends > run.course.begins).sum())

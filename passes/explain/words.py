@@ -1,11 +1,13 @@
 """The phrases that the terminal and the page share. All are plain text, without control characters."""
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import PurePath
 from typing import NamedTuple
 
 from distir import errors
+from distir.graph.nodes import RESHARD, Node, leaves
 from distir.layout import Layout, Mesh, Partial, Replicate, Shard
 from distir.layout.drawing import rank_runs
 from distir.layout.tensor import DYNAMIC, NOMINAL_EXTENT
@@ -38,6 +40,7 @@ _PARTS = {
     Part.BACKWARD: "in the backward pass",
     Part.UPDATE: "in the update",
 }
+_GAVE_UP = "the search gave up the split on cost; no one annotation decides it"
 _VERDICTS = {
     Verdict.HOLDS: "",
     Verdict.SHARED: ", together with other splits along this axis",
@@ -55,7 +58,7 @@ _FORCES = {
     CauseKind.RULE: "{op} cannot take {earlier}",
     CauseKind.ROWS: "{op} works along that dimension, across the shards",
     CauseKind.PLACED: "{op} is put",
-    CauseKind.STAGE: "the model is cut into stages, and one ends here",
+    CauseKind.STAGE: "it is made on one stage of the pipeline, and needed on another",
     CauseKind.FREE_INPUT: "distir chose {layout} for input {name}, which has no annotation",
     CauseKind.FREE_OUTPUT: "output {name} cannot be left with {earlier}",
     CauseKind.SEARCH: "the search chose this on cost; no one annotation decides it",
@@ -181,17 +184,29 @@ def schedule(explanation: Explanation) -> str:
     return ", ".join(said)
 
 
-def spending(track: Track, explanation: Explanation) -> list[tuple[str, str]]:
+def spending(track: Track, explanation: Explanation) -> str:
     """The shares of the plan's time in which some ranks work, wait for collectives, and have nothing to do."""
-    work, waiting = (
-        share(each, explanation) for each in (track.lane.work_seconds, track.lane.traffic_seconds)
+    work = share(track.lane.work_seconds, explanation)
+    waiting = share(track.lane.traffic_seconds, explanation)
+    said, idle = f"{percent(work)} working, {percent(waiting)} waiting", round(1 - work - waiting, 9)
+    return f"{said}, {percent(idle)} idle" if idle > 0 and explanation.plan.report.seconds else said
+
+
+def runs_on(node: Node) -> str:
+    """The ranks of a node, or the two sets between which it sends."""
+    values = leaves([*node.operands, *node.results] if node.name == RESHARD else node.results)
+    meshes = [value.layout.mesh for value in values if value.layout] or leaves([node.mesh])
+    return " to ".join(dict.fromkeys(ranks(each.ids) for each in meshes))
+
+
+def in_flight(explanation: Explanation) -> str:
+    """What the peak has beyond the tensors that are listed."""
+    rest = explanation.plan.report.peak_bytes - sum(each.size for each in explanation.live_at_peak)
+    return (
+        f"Another {size(rest)} are held by other micro-batches, or inside a branch or loop."
+        if rest > 0
+        else ""
     )
-    idle = round(1 - work - waiting, 9)
-    return [
-        (percent(work), "working"),
-        (percent(waiting), "waiting"),
-        *[(percent(idle), "idle")] * (idle > 0),
-    ]
 
 
 def peak(explanation: Explanation) -> str:
@@ -226,7 +241,7 @@ def heading(collective: Collective) -> str:
     return f"{collective.kind} over {_axes(grid, collective.axes)}".removesuffix(" over ")
 
 
-def groups(collective: Collective) -> str:
+def _groups(collective: Collective) -> str:
     """Which ranks meet in a collective."""
     routes = collective.routes
     if routes[0].target:
@@ -242,9 +257,9 @@ def _listed(items: Sequence[str], between: str) -> str:
     return between.join(items if len(items) <= 4 else [*items[:2], "...", items[-1]])
 
 
-def remarks(collective: Collective, explanation: Explanation) -> list[str]:
-    """What else there is to say of a collective, as short phrases."""
-    found, dearest, busiest = [], collective.dearest, collective.busiest
+def remarks(collective: Collective, explanation: Explanation) -> str:
+    """A collective's groups, and what else there is to say of it."""
+    found, dearest, busiest = [_groups(collective)], collective.dearest, collective.busiest
     if collective.kind == SPLICE:
         found.append("each rank receives just the rows that it lacks")
     if collective.fused:
@@ -265,7 +280,7 @@ def remarks(collective: Collective, explanation: Explanation) -> list[str]:
         found.append(
             f"the busiest rank waits {duration(sum(waits.get(node, 0) for node in collective.nodes))}"
         )
-    return found
+    return "; ".join(found)
 
 
 def change(before: Layout, after: Layout) -> str:
@@ -306,12 +321,10 @@ def _alternative(other: Alternative, grid: Mesh, explanation: Explanation) -> st
         f"a plan that avoids {avoided} takes {duration(report.seconds)} against "
         f"{duration(plan.report.seconds)}, with {plural(report.collectives, 'collective')}"
     )
-    bound = stored_size(plan.propagated, MEMORY)
-    return (
-        f"{said}, and its {size(report.peak_bytes)} do not fit"
-        if bound and report.peak_bytes > bound
-        else said
-    )
+    if report.peak_bytes > (stored_size(plan.propagated, MEMORY) or math.inf):
+        return f"{said}, but its peak of {size(report.peak_bytes)} does not fit"
+    is_quicker = report.seconds < plan.report.seconds * 0.99
+    return f"{said}; the search missed it, since it cannot foresee fusion or overlap" if is_quicker else said
 
 
 def _reason(reason: Reason, move: Move, home: str | None) -> list[Line]:
@@ -336,14 +349,10 @@ def _reason(reason: Reason, move: Move, home: str | None) -> list[Line]:
     if not reason.axes:
         cause = "nothing places it, so it follows its neighbours" if is_chosen else f"{cause} there"
         return [Line(label, f"on ranks {ranks(layout.mesh.ids)}: {cause}", at)]
-    state = ", ".join(f"{layout.placements[axis]} on {_axes(layout.mesh, [axis])}" for axis in reason.axes)
-    cause += _VERDICTS[reason.verdict]
-    if (
-        is_chosen
-        and all(isinstance(p, Shard) for p in earlier)
-        and all(isinstance(layout.placements[a], Replicate) for a in reason.axes)
-    ):
-        cause = cause.replace("chose this", "gave up the split")
+    now = [layout.placements[axis] for axis in reason.axes]
+    state = ", ".join(f"{each} on {_axes(layout.mesh, [axis])}" for each, axis in zip(now, reason.axes))
+    is_gathered = all(isinstance(a, Shard) and isinstance(b, Replicate) for a, b in zip(earlier, now))
+    cause = _GAVE_UP if is_chosen and is_gathered else cause + _VERDICTS[reason.verdict]
     if not reason.through:
         return [Line(label, f"{state}: {cause}", at)]
     op, op_at = subject(reason.through), place(reason.through, home)

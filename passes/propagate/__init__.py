@@ -109,7 +109,8 @@ class PropagatePass(SearchPass):
         program = read(op)
         options = self.options(program, self.auto)
         plan = _auto_plan(read(op), options) if isinstance(program.settings.get(AUTO_INPUTS), tuple) else None
-        plan = plan or propagate(program, options)
+        if plan is None:  # stages that `dist-auto-shard` chose are in the inputs' layouts by now
+            plan = propagate(program, options if self.stages else replace(options, stages=None))
         rewrite(
             op, replace(plan.propagated, settings={**plan.propagated.settings, **cost_settings(plan.cost)})
         )
