@@ -2,8 +2,9 @@
 
 import argparse
 import sys
+from pathlib import Path
 
-from distir.errors import printable
+from distir.errors import DistirError, printable
 from distir.support import paused_gc, whole_file
 
 from . import model
@@ -15,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options of `distir explain`."""
     model.add_arguments(parser)
     parser.add_argument("--html", metavar="OUT", help="write one self-contained page instead")
+    parser.add_argument("--trace", metavar="OUT", help="write the timeline for Perfetto instead, as JSON")
     parser.add_argument("--all", action="store_true", help="print the cheap collectives and quick ranks too")
 
 
@@ -23,20 +25,27 @@ def run(args: argparse.Namespace) -> None:
     """Do what the options of `distir explain` ask."""
     from distir.passes import Explained
 
-    if args.html is not None:
-        model.check_output(args, args.html)
+    asked = (args.html, Explained.html), (args.trace, Explained.trace)
+    files = [(path, render) for path, render in asked if path is not None]
+    for path, _ in files:
+        model.check_output(args, path)
+    if len({Path(path).resolve() for path, _ in files}) < len(files):
+        raise DistirError(f"{args.trace}: --html and --trace need a file each")
     with progress() as shown:
         plan = model.plan_model(args, shown)
         shown.stage("explaining")
         explanation = Explained(plan, everything=args.all)
-        if args.html:
-            with whole_file(args.html) as file:
-                file.write(explanation.html().encode())
-    if args.html:
-        print(printable(f"wrote {args.html}"), file=sys.stderr)
-    elif sys.stdout.isatty():
+        texts = {path: render(explanation) for path, render in files}
+        plain = None if files else str(explanation)  # the trials run now, under the display of progress
+    for path, text in texts.items():
+        with whole_file(path) as file:
+            file.write(text.encode())
+        print(printable(f"wrote {path}"), file=sys.stderr)
+    if plain is None:
+        return
+    if sys.stdout.isatty():
         from rich.console import Console
 
         Console().print(explanation)
     else:
-        show_text(str(explanation))
+        show_text(plain)

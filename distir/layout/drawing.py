@@ -39,14 +39,14 @@ def layout_text(layout: Layout, shape: Shape | None = None) -> str:
     return _text(_layout_picture(layout, shape))
 
 
-def mesh_svg(mesh: Mesh) -> str:
+def mesh_svg(mesh: Mesh, title: str = "") -> str:
     """A picture of a mesh's ranks, as SVG."""
-    return _svg(_mesh_picture(mesh), f"mesh {describe_mesh(mesh)}")
+    return _svg(_mesh_picture(mesh), title or f"mesh {describe_mesh(mesh)}")
 
 
-def layout_svg(layout: Layout, shape: Shape | None = None) -> str:
+def layout_svg(layout: Layout, shape: Shape | None = None, title: str = "") -> str:
     """An `<svg>` element, fit to go into HTML, in which each rank has its own colour."""
-    return _svg(_layout_picture(layout, shape), f"{layout} on {describe_mesh(layout.mesh)}")
+    return _svg(_layout_picture(layout, shape), title or f"{layout} on {describe_mesh(layout.mesh)}")
 
 
 def describe_mesh(mesh: Mesh) -> str:

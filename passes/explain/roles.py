@@ -5,6 +5,7 @@ from enum import Enum
 
 from distir.graph.nodes import (
     INPUT_NAMES,
+    MICRO_BATCH,
     OUTPUT_NAMES,
     PARAMETER,
     RESHARD,
@@ -112,7 +113,7 @@ class Roles:
                 if node.name in INPUT_NAMES:
                     is_weight = node.name == PARAMETER or (flow.is_training and value in flow.weights)
                     names[value] = Site("weight" if is_weight else "input", self._inputs[value])
-                elif node.name == RESHARD:
+                elif node.name in (RESHARD, MICRO_BATCH):
                     names[value] = self.name(read[0])
                 elif value in flow.weight_of:
                     names[value] = Site("made of", latest[1])

@@ -4,7 +4,21 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from distir.graph.nodes import RESHARD, STEP, WAIT, Block, Node, Value, leaves, lineage, uses
+from distir.graph.nodes import (
+    ACCUMULATE,
+    COLLECT,
+    MICRO_BATCH,
+    MICRO_BATCHES,
+    RESHARD,
+    STEP,
+    WAIT,
+    Block,
+    Node,
+    Value,
+    leaves,
+    lineage,
+    uses,
+)
 from distir.layout import Layout, Partial, Replicate, Tensor
 from distir.planning.step import LOCAL_KINDS, Step
 from distir.planning.traffic import Route, step_traffic
@@ -113,17 +127,13 @@ class Sightings:
         self._maker: dict[Value, Node] = {}
         self._users = defaultdict[Value, list[Node]](list)
         self._reshard: dict[Value, Node] = {}
-        for node in plan.propagated.walk():
-            for value in leaves(node.operands):
-                self._users[value].append(node)
-            for value in leaves([*node.results, *(block.args for block in node.blocks)]):
-                self._maker[value] = node
-                if node.name == RESHARD:
-                    self._reshard[value], self._maker[value] = node, self._maker[leaves(node.operands)[0]]
-            for total, result in (
-                zip(node.blocks[0].yields, leaves(node.results)) if "trips" in node.attrs else ()
-            ):
-                self._maker[result] = self._maker[total]
+        for outer in plan.propagated.nodes:
+            for node in Block([outer]).walk():
+                self._note(node)
+            if outer.name == MICRO_BATCHES:
+                self._maker.update(
+                    zip(leaves(outer.results), map(self._maker.__getitem__, outer.blocks[0].yields))
+                )
         for node in reversed([node for node in plan.boxed.walk() if node.name == STEP]):
             for operand, result in zip(leaves(node.operands), leaves(node.results)):
                 if operand not in self._maker:
@@ -157,6 +167,16 @@ class Sightings:
                     continue
                 within, part = self._causes.site(outer[-1]) if outer else Site(), self.parts[node]
                 yield node, [s._replace(within=within, part=part, trips=phase.trips or 1) for s in carried]
+
+    def _note(self, node: Node) -> None:
+        operands = leaves(node.operands)
+        for value in operands:
+            self._users[value].append(node)
+        only_passes = node.name in (RESHARD, MICRO_BATCH, ACCUMULATE, COLLECT)
+        for value in leaves([*node.results, *(block.args for block in node.blocks)]):
+            self._maker[value] = self._maker[operands[0]] if only_passes else node
+            if node.name == RESHARD:
+                self._reshard[value] = node
 
     def _original(self, value: Value) -> Value:
         return self._originals.get(value, value)
@@ -208,7 +228,7 @@ class Sightings:
             for axis in axes
             if value
         }
-        sites = self._roles.name(old), site(ops.maker), site(ops.user), Site()
+        sites = self._roles.name(new), site(ops.maker), site(ops.user), Site()
         return Sighting(tensor, step, before, after, *sites, whys, ops, changes)
 
     def _why(self, side: str, axis: int, value: Value) -> Why:
