@@ -46,7 +46,10 @@ class OpDef:
     name: str
     kernel: Callable[..., Any] | None
     """`kernel(*operands, **attrs)` on NumPy arrays; it is given only the attributes that it names as
-    keyword-only parameters. It returns an array or a tuple of results, and changes no operand."""
+    keyword-only parameters. It returns an array or a tuple of results, and changes no operand.
+
+    If it names `unused`, it may give None for the results listed there. If it names `writable`, it may
+    overwrite the operands listed there, which are among those that the op `overwrites`."""
     rule: Callable[[Call], Rule] | None
     expand: Callable[..., Any] | None = None
     """`expand(builder, *operands, **attrs)` says the op in simpler ones, on global values."""
@@ -203,7 +206,7 @@ class OpDef:
         return _keywords(self.expand).union(self.extra_attrs)
 
 
-_SUPPLIED = ("salt", "run_seed", "call_index")
+_SUPPLIED = ("salt", "run_seed", "call_index", "unused", "writable")
 """What a kernel may name although no op carries it."""
 
 

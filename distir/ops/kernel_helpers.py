@@ -1,6 +1,7 @@
 """The NumPy helpers that the families of ops build their kernels from."""
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from importlib import import_module
 from typing import Any
 
@@ -31,6 +32,28 @@ def batches(count: int, size: int = 1) -> list[slice]:
     """`count` items of `size` elements, so few at a time that a kernel's scratch stays in the cache."""
     step = max(_IN_CACHE // max(size, 1), 1)
     return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def in_batches(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """An elementwise kernel of several passes, run in `batches` wherever its operands lie alike in memory."""
+
+    @wraps(kernel)
+    def batched(*operands: Any, **attrs: Any) -> Any:
+        first = operands[0]
+        if first.size <= _IN_CACHE or not all(
+            x is not None and x.shape == first.shape and x.flags.c_contiguous for x in operands
+        ):
+            return kernel(*operands, **attrs)
+        flat, wholes = [x.reshape(-1) for x in operands], list[Array]()
+        for cut in batches(first.size):
+            made = kernel(*(x[cut] for x in flat), **attrs)
+            parts = made if isinstance(made, tuple) else (made,)
+            wholes = wholes or [np.empty(first.shape, part.dtype) for part in parts]
+            for whole, part in zip(wholes, parts):
+                whole.reshape(-1)[cut] = part
+        return tuple(wholes) if isinstance(made, tuple) else wholes[0]
+
+    return batched
 
 
 def sigmoid(x: Any) -> Any:

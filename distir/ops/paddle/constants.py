@@ -116,8 +116,8 @@ def _full_with_tensor(value: Array, shape: Array, *, dtype: str) -> Array:
 
 
 def _empty(shape: Array, *, dtype: str) -> Array:
-    """Zeros, so that replicas agree."""
-    return np.zeros(ints(shape), _full(shape=(), value=0, dtype=dtype).dtype)
+    """One zero in every place, so that replicas agree and no memory is taken."""
+    return np.broadcast_to(_full(shape=(), value=0, dtype=dtype), ints(shape))
 
 
 _define_shaped("full_with_tensor", _full_with_tensor, 1)

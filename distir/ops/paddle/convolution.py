@@ -105,6 +105,7 @@ def _kernel(transposed: bool, gradient: bool) -> Callable[..., Any]:
         x: Array, weight: Array, *rest: Any, strides: Shape, paddings: Shape,
         padding_algorithm: str = "EXPLICIT", dilations: Shape = (), groups: int = 1,
         data_format: str = "NCHW", output_padding: Shape = (), output_size: Shape = (),
+        unused: Collection[int] = (),
     ) -> Any:  # fmt: skip
         channel = channel_of(data_format, x.ndim)
         x = np.moveaxis(x, channel, 1)
@@ -113,9 +114,12 @@ def _kernel(transposed: bool, gradient: bool) -> Callable[..., Any]:
         products = _Convolution(windows, groups)
         if gradient:
             grad = np.moveaxis(rest[0], channel, 1)
-            x_grad = (products.output if transposed else products.image)(grad, weight, sizes)
+            x_grad = products.output if transposed else products.image
             image, output = (grad, x) if transposed else (x, grad)
-            return np.moveaxis(x_grad, 1, channel), products.filter(image, output, weight.shape)
+            return (
+                None if 0 in unused else np.moveaxis(x_grad(grad, weight, sizes), 1, channel),
+                None if 1 in unused else products.filter(image, output, weight.shape),
+            )
         if transposed:
             wanted = ints(rest[0]) if rest else output_size
             out = products.image(x, weight, _transposed_sizes(windows, sizes, output_padding, wanted))

@@ -1,7 +1,7 @@
 """Ops that combine tensors element by element, broadcasting them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -43,9 +43,9 @@ _TEST = elementwise(2, dtype="bool")
 def _gradient(name: str, partials: Callable[..., Any], operands: str = "x0 x1 g0", **fields: Any) -> None:
     """The gradient op of a binary op. `partials` gives both gradients in the shape of the result."""
 
-    def kernel(x: Array, y: Array, *rest: Array) -> tuple[Array, Array]:
-        dx, dy = partials(x, y, *rest)
-        return unbroadcast(dx, x.shape), unbroadcast(dy, y.shape)
+    def kernel(x: Array, y: Array, *rest: Array, unused: Collection[int] = ()) -> tuple[Any, ...]:
+        pairs = enumerate(zip(partials(x, y, *rest), (x, y)))
+        return tuple(None if at in unused else unbroadcast(grad, of.shape) for at, (grad, of) in pairs)
 
     define(f"{name}_grad", kernel, gradient_rule(_PLAIN, operands, "x0 x1", **fields))
 

@@ -1,7 +1,7 @@
 """Fused ops of transformers and of mixtures of experts, each written out as its definition."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from distir.dtypes import Array
 from distir.errors import RunError
 from distir.layout import DYNAMIC, Tensor
 from distir.layout.tensor import nominal
-from distir.ops.kernel_helpers import sigmoid, unbroadcast, working_dtype
+from distir.ops.kernel_helpers import in_batches, sigmoid, unbroadcast, working_dtype
 from distir.ops.prim.gather import SELECT, take
 from distir.ops.registry import define
 from distir.ops.rule import Call, Rule
@@ -23,11 +23,13 @@ def _gate_and_value(x: Array, y: Array | None) -> list[Array]:
     return np.split(x, 2, axis=-1) if y is None else [x, y]
 
 
+@in_batches
 def _swiglu(x: Array, y: Array | None) -> Any:
     gate, value = _gate_and_value(x, y)
     return gate * sigmoid(gate) * value
 
 
+@in_batches
 def _swiglu_grad(x: Array, y: Array | None, grad: Array) -> tuple[Array, Array | None]:
     gate, value = _gate_and_value(x, y)
     opened = sigmoid(gate)
@@ -77,13 +79,14 @@ def _gemm_epilogue(
 def _gemm_epilogue_grad(
     x: Array, y: Array, reserve: Array | None, grad: Array,
     *, trans_x: bool = False, trans_y: bool = False, activation_grad: str = "none",
-) -> tuple[Array, ...]:  # fmt: skip
+    unused: Collection[int] = (),
+) -> tuple[Any, ...]:  # fmt: skip
     if activation_grad != "none":
         raise RunError(
             "the gradient of a fused activation needs cuBLASLt's reserve space, which distir lacks"
         )
-    x_grad, y_grad = grad @ _flipped(y, not trans_y), _as_matrix(_flipped(x, trans_x)).T @ _as_matrix(grad)
-    return _flipped(x_grad, trans_x), _flipped(y_grad, trans_y), _as_matrix(grad).sum(0)
+    factors = apply("pd_op.matmul_grad", x, y, grad, transpose_x=trans_x, transpose_y=trans_y, unused=unused)
+    return *factors, _as_matrix(grad).sum(0)
 
 
 def _gemm_epilogue_rule(call: Call) -> Rule:

@@ -2,7 +2,7 @@
 
 import math
 import string
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -43,16 +43,20 @@ def _factor_grad(left: Array, right: Array, shape: Shape) -> Array:
 
 
 def _matmul_grad(
-    x: Array, y: Array, dout: Array, *, transpose_x: bool = False, transpose_y: bool = False
-) -> tuple[Array, Array]:
+    x: Array, y: Array, dout: Array,
+    *, transpose_x: bool = False, transpose_y: bool = False, unused: Collection[int] = (),
+) -> tuple[Any, Any]:  # fmt: skip
     left, right = conjugate(_turned(x, transpose_x)), conjugate(_turned(y, transpose_y))
     if y.ndim == 1:
         right, dout = right[:, None], dout[..., None]
     if x.ndim == 1:
         left, dout = left[None], dout[..., None, :]
-    dx = unbroadcast(_product(dout, right.mT), left.shape)
-    dy = _factor_grad(left, dout, right.shape)
-    return _turned(dx, transpose_x).reshape(x.shape), _turned(dy, transpose_y).reshape(y.shape)
+    dx = dy = None
+    if 0 not in unused:
+        dx = _turned(unbroadcast(_product(dout, right.mT), left.shape), transpose_x).reshape(x.shape)
+    if 1 not in unused:
+        dy = _turned(_factor_grad(left, dout, right.shape), transpose_y).reshape(y.shape)
+    return dx, dy
 
 
 def _contraction(call: Call, first: int, transpose_x: bool, transpose_y: bool) -> Rule:
@@ -126,9 +130,11 @@ def _addmm(addend: Array, x: Array, y: Array, *, beta: float = 1.0, alpha: float
 
 
 def _addmm_grad(
-    addend: Array, x: Array, y: Array, dout: Array, *, beta: float = 1.0, alpha: float = 1.0
-) -> tuple[Array, ...]:
-    return beta * unbroadcast(dout, addend.shape), *_matmul_grad(x, y, alpha * dout)
+    addend: Array, x: Array, y: Array, dout: Array,
+    *, beta: float = 1.0, alpha: float = 1.0, unused: Collection[int] = (),
+) -> tuple[Any, ...]:  # fmt: skip
+    factors = _matmul_grad(x, y, alpha * dout, unused=[at - 1 for at in unused])
+    return beta * unbroadcast(dout, addend.shape), *factors
 
 
 def _addmm_rule(call: Call) -> Rule:
@@ -142,9 +148,11 @@ def _linear(x: Array, weight: Array, bias: Array, *, transpose_weight: bool = Fa
 
 
 def _linear_grad(
-    x: Array, weight: Array, bias: Array, dout: Array, *, transpose_weight: bool = False
-) -> tuple[Array, ...]:
-    return *_matmul_grad(x, weight, dout, transpose_y=transpose_weight), unbroadcast(dout, bias.shape)
+    x: Array, weight: Array, bias: Array, dout: Array,
+    *, transpose_weight: bool = False, unused: Collection[int] = (),
+) -> tuple[Any, ...]:  # fmt: skip
+    factors = _matmul_grad(x, weight, dout, transpose_y=transpose_weight, unused=unused)
+    return *factors, None if 2 in unused else unbroadcast(dout, bias.shape)
 
 
 def _linear_rule(call: Call) -> Rule:

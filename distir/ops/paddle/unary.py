@@ -10,7 +10,7 @@ import numpy as np
 from distir.dtypes import Array
 from distir.graph.nodes import leaves
 from distir.ops.domains import FRACTION, Domain
-from distir.ops.kernel_helpers import batches, conjugate, real_dtype, sigmoid, special
+from distir.ops.kernel_helpers import conjugate, in_batches, real_dtype, sigmoid, special
 from distir.ops.registry import amend, define
 from distir.ops.rule import Call
 from distir.ops.rule_helpers import RuleOf, elementwise, retyped
@@ -47,6 +47,7 @@ def _define(
     if slope is None:
         return
 
+    @in_batches
     @wraps(slope)
     def gradient(*operands: Array, **attrs: Any) -> Any:
         return operands[-1] * conjugate(slope(*operands[:-1], **attrs))
@@ -58,7 +59,7 @@ def _define(
 
 
 def _activation(name: str, kernel: Kernel, slope: Kernel, reads: str = "x", **parts: Any) -> None:
-    _define(name, kernel, slope, reads, _SAME, gentle=True, **parts)
+    _define(name, in_batches(kernel), slope, reads, _SAME, gentle=True, **parts)
 
 
 def _step(name: str, kernel: Kernel) -> None:
@@ -165,19 +166,20 @@ def _ndtr(x: Array) -> Any:
     """The normal distribution function. In float32 this is several times quicker than SciPy's."""
     if x.dtype != np.float32:
         return _exact_ndtr(x)
-    flat, out = x.reshape(-1), np.empty(x.size, np.float32)
-    for some in batches(x.size):
-        piece, total = flat[some], out[some]
-        square = np.minimum(piece * piece, 30)
-        total[...] = _NDTR_FIT[0]
-        for coefficient in _NDTR_FIT[1:]:
-            total *= square
-            total += coefficient
-        total *= piece
-        np.tanh(total, out=total)
-        total *= 0.5
-        total += 0.5
-    return out.reshape(x.shape)
+    return _fitted_ndtr(x)
+
+
+@in_batches
+def _fitted_ndtr(x: Array) -> Array:
+    square, total = np.minimum(x * x, 30), np.full_like(x, _NDTR_FIT[0])
+    for coefficient in _NDTR_FIT[1:]:
+        total *= square
+        total += coefficient
+    total *= x
+    np.tanh(total, out=total)
+    total *= 0.5
+    total += 0.5
+    return total
 
 
 def _gelu(x: Array, *, approximate: bool = False) -> Any:
@@ -193,8 +195,14 @@ def _gelu(x: Array, *, approximate: bool = False) -> Any:
 def _gelu_slope(x: Array, *, approximate: bool = False) -> Any:
     if not approximate:
         return _ndtr(x) + x * np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
-    tanh = _gelu_tanh(x)
-    return 0.5 * (1 + tanh + x * (1 - tanh * tanh) * _GELU_SCALE * (1 + 3 * _GELU_CUBIC * x * x))
+    tanh, slope = _gelu_tanh(x), x * x
+    slope *= 1.5 * _GELU_SCALE * _GELU_CUBIC
+    slope += 0.5 * _GELU_SCALE
+    slope *= x
+    slope *= 1 - tanh
+    slope += 0.5
+    slope *= 1 + tanh
+    return slope
 
 
 def _silu(x: Array) -> Any:

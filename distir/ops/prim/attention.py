@@ -169,7 +169,9 @@ def _attention_grad(
         block.of_queries(q_grad)[...] = _times_shared(through, block.of_keys(k))
         k_grad[:, block.keys] += _onto_shared(through, block.of_queries(q), k.shape[2])
     scale = 1 / math.sqrt(q.shape[3] or 1)
-    return q_grad * scale, k_grad * scale, v_grad
+    q_grad *= scale
+    k_grad *= scale
+    return q_grad, k_grad, v_grad
 
 
 def per_query(width: int | None) -> Dims:
