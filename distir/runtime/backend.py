@@ -15,7 +15,11 @@ R = TypeVar("R")
 
 @runtime_checkable
 class Backend(Protocol):
-    """Hosts ranks, and answers their requests."""
+    """Hosts ranks, and answers their requests.
+
+    One whose failed runs end the process may set `ends_on_fault`. No one can then see the state half updated,
+    so a session lets optimizers overwrite it.
+    """
 
     leads: bool
     """Whether this is the process that gets the outputs and reports errors."""

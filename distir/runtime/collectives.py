@@ -52,6 +52,7 @@ class Request(NamedTuple):
 
 Requests = Generator[Request, Array, Sequence[Array]]
 Communication = Callable[[list[Array]], Requests]
+"""It may empty the list once it has packed the arrays, so that they need not outlive their copy."""
 
 
 def group_of(node: Node, rank: int) -> tuple[int, ...]:
@@ -124,11 +125,12 @@ def _all_reduce(node: Node, group: tuple[int, ...], rank: int) -> Communication:
     reduction, dtypes = node.attrs["reduce"], _dtypes(leaves(node.operands))
 
     def communicate(arrays: list[Array]) -> Requests:
-        data, sizes = joined(arrays), [array.nbytes for array in arrays]
+        data, sizes, shapes = joined(arrays), [x.nbytes for x in arrays], [x.shape for x in arrays]
+        arrays.clear()
         total = yield Request(
             "all_reduce", group, data, node, reduction=reduction, dtype=dtypes[0], sizes=sizes
         )
-        return parted(total, [array.shape for array in arrays], dtypes)
+        return parted(total, shapes, dtypes)
 
     return communicate
 
@@ -141,6 +143,7 @@ def _reduce_scatter(node: Node, group: tuple[int, ...], rank: int) -> Communicat
     def communicate(arrays: list[Array]) -> Requests:
         packing, chunks = _chunks(cuts, members, tuple([array.shape for array in arrays]), dtypes, True)
         data = packing.pack(arrays)
+        arrays.clear()
         total = yield Request(
             "reduce_scatter", group, data, node, packing.spans, _NO_SPANS, reduction, dtypes[0]
         )

@@ -20,8 +20,13 @@ class _InFlight(NamedTuple):
     at: int
 
 
-def comm_instruction(node: Node, kept: Collection[Value], rank: int) -> Instruction:
-    """The instruction that runs a comm op on one rank, and stores the results in `kept`."""
+def comm_instruction(
+    node: Node, kept: Collection[Value], rank: int, dying: Collection[Value] = ()
+) -> Instruction:
+    """The instruction that runs a comm op on one rank, and stores the results in `kept`.
+
+    It lets go at once of the operands in `dying`, which no later node reads.
+    """
     if node.name == WAIT:
         return _wait(node, kept)
     communicate, operands, results = communication(node, rank), leaves(node.operands), leaves(node.results)
@@ -35,12 +40,17 @@ def comm_instruction(node: Node, kept: Collection[Value], rank: int) -> Instruct
             check_shape(array, value.tensor, node)
         return made
 
+    def taken(env: Env) -> list[Array]:
+        arrays = [env[value] for value in operands]
+        env.update(dict.fromkeys(dying))
+        return arrays
+
     def block(env: Env) -> Generator[Asked, Any, None]:
-        made = yield from talk([env[value] for value in operands])
+        made = yield from talk(taken(env))
         env.update((value, array) for value, array in zip(results, made) if value in kept)
 
     def start(env: Env) -> Generator[Asked, Any, None]:
-        flight = Flight(talk([env[value] for value in operands]))
+        flight = Flight(talk(taken(env)))
         env.update((value, _InFlight(flight, at)) for at, value in enumerate(results) if value in kept)
         env[PROGRESS] = yield flight
 

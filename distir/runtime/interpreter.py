@@ -6,7 +6,7 @@ For an async op it yields a `Flight`, and later a `Wait`.
 """
 
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -38,6 +38,7 @@ from distir.runtime import dist_ops
 from distir.runtime.comm_ops import Asked, comm_instruction
 from distir.runtime.kernels import (
     CALLS,
+    LENT,
     PROGRESS,
     SEED,
     Env,
@@ -45,6 +46,7 @@ from distir.runtime.kernels import (
     check_shape,
     failure,
     kernel_instruction,
+    references,
 )
 
 Watch = Callable[[int, Value, Any], None]
@@ -124,12 +126,16 @@ class Routine:
             lambda node: [size_of(value) if value in last else 0 for value in leaves(node.results)],
         )
 
-    def start(self, feeds: Mapping[str, Array], seed: int = 0) -> Generator[Asked, Any, Results]:
-        """Run on this rank's shards of the inputs."""
-        env = {**self._constants, SEED: seed, CALLS: {}}
+    def start(
+        self, feeds: Mapping[str, Array], seed: int = 0, lent: Container[str] = ()
+    ) -> Generator[Asked, Any, Results]:
+        """Run on this rank's shards of the inputs. In-place ops may write to those that are `lent`."""
+        env = {**self._constants, SEED: seed, CALLS: {}, LENT: {}}
         for name, node, value in zip(self.input_names, self._inputs, self._body.args):
             check_shape(feeds[name], value.tensor, node)
             env[value] = feeds[name]
+            if name in lent:
+                env[LENT][value] = references(env, value)
         results = Results({}, {})
         for node, array in zip(self._outputs, (yield from self._body.run(env))):
             name = node.attrs[OUTPUT_NAMES[node.name]]
@@ -150,7 +156,8 @@ class Routine:
                 continue
             if not ignores_by_products(node):
                 self._read.update(uses(node))
-            instruction = self._instruction(node, kept, local)
+            dying = [value for value in freed_by(node, last) if value.tensor.value is None]
+            instruction = self._instruction(node, kept, local, dying)
             if self._watch and not node.attrs.get(ASYNC):  # its wait is watched instead
                 instruction = self._watched(instruction, kept)
             instructions.append((node, instruction))
@@ -180,9 +187,11 @@ class Routine:
 
         return watched
 
-    def _instruction(self, node: Node, kept: set[Value], local: bool) -> Instruction:
+    def _instruction(
+        self, node: Node, kept: set[Value], local: bool, dying: Collection[Value] = ()
+    ) -> Instruction:
         if node.name.startswith("comm."):
-            return comm_instruction(node, kept, self.rank)
+            return comm_instruction(node, kept, self.rank, dying)
         if is_paddle_collective(node):
             raise RunError(
                 f"{node.name} does not say which ranks take part: give the program from before Paddle "
@@ -194,7 +203,7 @@ class Routine:
         if node.name in _CONTROL:
             instruction = self._control(node, kept, local)
         else:
-            instruction = kernel_instruction(node, kept, not local, optional=kept - self._read)
+            instruction = kernel_instruction(node, kept, not local, kept - self._read, dying)
         if local or not self._has_views or dist_ops.holds_dist_ops(node):
             return instruction
         return dist_ops.once_per_rank(

@@ -1,6 +1,7 @@
 """Turns a compute node into a instruction: its kernel, with its operands fetched and its results checked."""
 
-from collections.abc import Callable, Container, Generator, Sequence
+import sys
+from collections.abc import Callable, Container, Generator, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -16,18 +17,25 @@ from distir.runtime.shards import fits
 
 Env = dict[Any, Any]
 """The array of each live `Value`, and the entries below."""
-SEED, CALLS, PROGRESS = "seed", "calls", "progress"
+SEED, CALLS, PROGRESS, LENT = "seed", "calls", "progress", "lent"
 
 Instruction = Callable[[Env], Generator[Any, Any, None] | None]
 """Runs one node. A instruction that may have to wait for other ranks returns a generator of requests."""
 
 
 def kernel_instruction(
-    node: Node, used: Container[Value], check_shapes: bool = True, optional: Container[Value] = ()
+    node: Node,
+    used: Container[Value],
+    check_shapes: bool = True,
+    optional: Container[Value] = (),
+    dying: Container[Value] = (),
 ) -> Instruction:
-    """Only the results in `used` are kept. Those in `optional` may be by-products, and are then blank."""
+    """Only the results in `used` are kept. Those in `optional` may be by-products, and are then blank.
+
+    No later node reads the operands in `dying`.
+    """
     fused = callable(node.attrs.get("kernel"))
-    call = _caller(node.attrs["kernel"], node.operands, False) if fused else _registered(node)
+    call = _caller(node.attrs["kernel"], node.operands, False) if fused else _registered(node, used, dying)
     only = node.results[0] if len(node.results) == 1 else None
     if not isinstance(only, Value) or only.opaque is not None or only not in used or fused:
         return lambda env: _store(env, node, call(env), used, check_shapes, optional)
@@ -43,7 +51,7 @@ def kernel_instruction(
     return instruction
 
 
-def _registered(node: Node) -> Callable[[Env], Any]:
+def _registered(node: Node, used: Container[Value], dying: Container[Value]) -> Callable[[Env], Any]:
     entry = lookup(node.name)
     if entry is None or entry.kernel is None:
         is_dense = not node.blocks and not any(v.opaque for v in leaves([*node.operands, *node.results]))
@@ -53,16 +61,38 @@ def _registered(node: Node) -> Callable[[Env], Any]:
         raise RunError(f"{node.name} has no kernel, so this program cannot be run{advice}", node.location)
     wanted = entry.kernel_attrs
     attrs = {name: node.attrs[name] for name in wanted if name in node.attrs}
+    if "unused" in wanted:
+        slots = enumerate(node.results)
+        attrs["unused"] = [at for at, slot in slots if not any(value in used for value in leaves([slot]))]
     kernel = partial(entry.kernel, **attrs) if attrs else entry.kernel
-    if "run_seed" not in wanted and "call_index" not in wanted:
+    if wanted.isdisjoint(("run_seed", "call_index", "writable")):
         return _caller(kernel, node.operands, True)
+    read, replaced = leaves(node.operands), entry.overwritten(node.attrs).values()
+    spent = {
+        at: slot
+        for at, slot in enumerate(node.operands)
+        if at in replaced and isinstance(slot, Value) and slot in dying and read.count(slot) == 1
+    }
 
     def call(env: Env) -> Any:
         index = env[CALLS][node] = env[CALLS].get(node, -1) + 1
-        extra = {name: n for name, n in (("run_seed", env[SEED]), ("call_index", index)) if name in wanted}
+        writable = [at for at, value in spent.items() if _is_writable(env, value)]
+        known = {"run_seed": env[SEED], "call_index": index, "writable": writable}
+        extra = {name: known[name] for name in known if name in wanted}
         return kernel(*[_fetch(env, slot, True) for slot in node.operands], **extra)
 
     return call
+
+
+def references(arrays: Mapping[Any, Array], key: Any) -> int:
+    """How many objects beside this mapping hold one of its arrays. Each view of an array holds it."""
+    probe = {key: object()}
+    return sys.getrefcount(arrays[key]) - sys.getrefcount(probe[key])
+
+
+def _is_writable(env: Env, value: Value) -> bool:
+    """Whether an input was lent to the run, and no view, output or message in flight has come to share it."""
+    return bool(env.get(LENT, {}).get(value) == references(env, value))
 
 
 def _caller(kernel: Callable[..., Any], slots: Sequence[Slot], widen: bool) -> Callable[[Env], Any]:

@@ -19,7 +19,7 @@ from distir.layout import DYNAMIC
 from distir.runtime.collectives import NOTHING, Request, share_shapes
 from distir.runtime.comm_ops import Asked
 from distir.runtime.manifest import Port
-from distir.runtime.memory import Need, require_memory
+from distir.runtime.memory import Need, keep_freed_memory, require_memory
 from distir.runtime.mpi_wire import FAILED, Blocking, Overlapping, spanned
 from distir.runtime.packing import Spans, bytes_of, parted
 from distir.runtime.rendezvous import on_rank
@@ -59,7 +59,8 @@ class Job:
         self._agreed: DistirError | None = None
         """The last error that every process raised."""
         self._rank, self._size = self._world.rank, self._world.size
-        self.leads = self._world.rank == 0
+        self.leads, self.ends_on_fault = self._world.rank == 0, self._size > 1
+        keep_freed_memory()
         machine = self._world.Split_type(MPI.COMM_TYPE_SHARED)
         assert isinstance(machine, MPI.Intracomm)
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
@@ -164,7 +165,7 @@ class Job:
     def abandon(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt):
             self._end(128 + signal.SIGINT)
-        if self._size > 1 and error is not self._agreed:
+        if self.ends_on_fault and error is not self._agreed:
             self._abort(on_rank(_explained(error), self._rank))
 
     def gather(self, name: str, port: Port, pieces: Mapping[int, Array], everywhere: bool) -> Array | None:

@@ -10,7 +10,7 @@ do not have, and they advance only while every member is inside MPI.
 """
 
 from collections import Counter
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -56,6 +56,15 @@ def _to_all(size: int, members: int) -> Spans:
 def _shares(elements: int, item_size: int, members: int) -> Spans:
     chunks = (chunk(0, elements, members, member) for member in range(members))
     return Spans.consecutive([(stop - start) * item_size for start, stop in chunks])
+
+
+@lru_cache(1024)
+def _trades(shares: Spans, me: int) -> tuple[Spans, Spans]:
+    """What a member sends of the others' shares, and receives of its own."""
+    others = [member != me for member in range(len(shares.counts))]
+    leaving = tuple(count if is_other else 0 for count, is_other in zip(shares.counts, others))
+    arriving = [shares.counts[me] if is_other else 0 for is_other in others]
+    return shares._replace(counts=leaving), Spans.consecutive(arriving)
 
 
 class _Collectives(NamedTuple):
@@ -133,21 +142,24 @@ def _all_to_all(data: Array, sent: Spans, received: Spans, wire: _Wire) -> Round
     return reply
 
 
-def _reduced(terms: Array, request: Request) -> Array:
-    """The reduction of a buffer that holds every member's term."""
-    rows = terms.view(request.dtype).reshape(len(request.group), -1) if terms.size else [terms]
-    return bytes_of(combined(list(rows), request.reduction))
+def _reduced(terms: Iterable[Array], request: Request) -> Array:
+    return bytes_of(combined([term.view(request.dtype) for term in terms], request.reduction))
 
 
 def _reduce_scatter(request: Request, spans: Spans, wire: _Wire) -> Rounds[Array]:
-    arriving = _even(spans.counts[wire.me], len(request.group))
-    return _reduced((yield from _all_to_all(request.data, spans, arriving, wire)), request)
+    """A member's own term is read where it lies."""
+    me, members = wire.me, range(len(request.group))
+    leaving, arriving = _trades(spans, me)
+    reply = yield from _all_to_all(request.data, leaving, arriving, wire)
+    own = request.data[spans.of(me)]
+    return _reduced((own if at == me else reply[arriving.of(at)] for at in members), request)
 
 
 def _all_reduce(request: Request, wire: _Wire) -> Rounds[Array]:
     data, item_size, members = request.data, request.dtype.itemsize, len(request.group)
     if data.size * members <= _GATHERED_BYTES:
-        return _reduced((yield from _all_gather(data, _even(data.size, members), wire)), request)
+        terms = yield from _all_gather(data, _even(data.size, members), wire)
+        return _reduced(terms.reshape(members, data.size), request)
     spans = _shares(data.size // item_size, item_size, members)
     return (yield from _all_gather((yield from _reduce_scatter(request, spans, wire)), spans, wire))
 

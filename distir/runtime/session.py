@@ -19,6 +19,7 @@ from distir.runtime.backend import Backend
 from distir.runtime.comm_ops import Asked
 from distir.runtime.feeding import Source, checked, cut, dynamic_extent, listed
 from distir.runtime.interpreter import Results, Routine, Watch, quietly
+from distir.runtime.kernels import references
 from distir.runtime.manifest import Port
 from distir.runtime.memory import need_of, size_of
 from distir.runtime.program import Program, Runnable, program_of
@@ -234,13 +235,26 @@ class Session:
                 raise RunError(f"a shard of {name!r} must be an array of {dtype}, as `scatter` gives")
         if self.manifest.state:  # so that `_carry` can tell a result that only views the caller's array
             own = {name: _read_only(piece.view()) for name, piece in own.items()}
+        lent = {name for name in self.manifest.state if name not in own and self._lend(name, rank)}
         try:
             feeds = {
                 name: own[name] if name in own else self._bound[name][rank] for name in routine.input_names
             }
         except KeyError as error:
             raise RunError(f"missing input: {error}") from None
-        return (yield from routine.start(feeds, int(seed)))
+        return (yield from routine.start(feeds, int(seed), lent))
+
+    def _lend(self, name: str, rank: int) -> bool:
+        """Make a shard of the state writable if no one could see it change, even after a call that fails."""
+        shards = self._bound.get(name, {})
+        if (
+            not getattr(self._backend, "ends_on_fault", False)
+            or rank not in shards
+            or references(shards, rank)
+        ):
+            return False
+        shards[rank].flags.writeable = is_own = shards[rank].flags.owndata
+        return is_own
 
     def _carry(self, rank: int, results: Results) -> None:
         """Keep a rank's overwritten inputs for the next call, out of the caller's reach."""

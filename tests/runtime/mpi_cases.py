@@ -1,4 +1,4 @@
-"""Runs under `mpiexec -n 4`: `mpi_cases.py NAME` calls the function of that name in every process."""
+"""Runs under `mpiexec -n 4`: `mpi_cases.py NAME ARG...` calls the function of that name in every process."""
 
 import gc
 import os
@@ -9,6 +9,8 @@ import weakref
 import numpy as np
 import pytest
 from mpi4py import MPI
+from random_programs import assert_same
+from random_steps import perceptron, random_plan, random_step
 from resharding import compile_reshard
 from runtime.programs import by_hand, comm, like, mlp, mlp_inputs, mlp_output, nested_flow, numbers, planned
 from runtime.schedules import Boxed, one_f_one_b, overlapped, pipeline, pipeline_inputs, resharded
@@ -178,6 +180,33 @@ def sender_goes_on():
     assert y.reshape(4, -1).min(1).tolist() == [0, 1, 0, 0] and (PROCESS > 1 or sent[-1] is True)
 
 
+def random_schedules(*seeds):
+    """Two steps, since the second starts from the state that the ranks kept. This runs on two ranks too."""
+    meshes = {2: ["2"], 4: ["4", "2x2"]}[MPI.COMM_WORLD.size]
+    for seed in map(int, seeds):
+        module, inputs = random_step(seed)
+        same_training(module, random_plan(module, seed, meshes)[0], inputs, steps=2)
+
+
+def updates_in_place():
+    module, inputs = perceptron(layers=4, rows=8, width=400)
+    for placement, stages in ("R", 1), ("S[0]", 1), ("S[0]", 2):
+        annotated = distir.annotate(module, Mesh("4"), {"x": "S[0]", "w*": placement})
+        cost = distir.CostModel(overlap=stages > 1)
+        places = same_training(module, distir.partition(annotated, cost, stages=stages), inputs, steps=3)
+        assert places[-1] and places[-1] == places[-2]
+
+
+def same_training(module, plan, inputs, steps):
+    """Holds a plan to one device. Gives the addresses of this rank's weights after each step."""
+    batch, places = {name: x for name, x in inputs.items() if name not in plan.manifest.state}, []
+    with distir.Session(module, inputs) as alone, distir.Session(plan, inputs, backend="mpi") as session:
+        for _ in range(steps):
+            assert_same(session(batch, state=True, everywhere=True), alone(batch, state=True))
+            places.append([x.ctypes.data for name, x in session.held[PROCESS].items() if name not in batch])
+    return places
+
+
 def killed_rank():
     program = by_hand(dict.fromkeys(range(4), (comm("all_reduce", group=(0, 1, 2, 3), reduce="sum"),)))
     nodes = program.graph(PROCESS).nodes
@@ -187,5 +216,5 @@ def killed_rank():
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    globals()[sys.argv[1]](*sys.argv[2:])
     print("done")

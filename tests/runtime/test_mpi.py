@@ -13,8 +13,8 @@ pytestmark = pytest.mark.skipif(not (MPIEXEC and find_spec("mpi4py")), reason="n
 TABLE, IDS = numbers(7, 3), np.array([6, 0, 3, 1, 5])
 
 
-def case(name):
-    return launch(4, sys.executable, "-m", "mpi4py", Path(__file__).with_name("mpi_cases.py"), name)
+def case(*words, ranks=4):
+    return launch(ranks, sys.executable, "-m", "mpi4py", Path(__file__).with_name("mpi_cases.py"), *words)
 
 
 @pytest.fixture
@@ -37,10 +37,16 @@ def job(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("name", ["right_results", "schedules"])
+@pytest.mark.parametrize("name", ["right_results", "schedules", "updates_in_place"])
 def test_collectives_and_sessions_match_the_simulator(name):
     done = case(name)
     assert (done.returncode, done.stdout.count("done")) == (0, 4), done.stderr
+
+
+@pytest.mark.parametrize(("ranks", "seeds"), [(2, range(1, 5)), (4, range(1, 4))])
+def test_random_schedules_train_as_one_device_does(ranks, seeds):
+    done = case("random_schedules", *seeds, ranks=ranks)
+    assert (done.returncode, done.stdout.count("done")) == (0, ranks), done.stderr
 
 
 def test_a_killed_rank_ends_the_job():

@@ -54,20 +54,24 @@ def _define(
     master = targets[-1]
 
     @functools.wraps(update)
-    def kernel(*operands: Any, multi_precision: bool = False, **attrs: Any) -> tuple[Any, ...]:
+    def kernel(
+        *operands: Any, multi_precision: bool = False, writable: Collection[int] = (), **attrs: Any
+    ) -> tuple[Any, ...]:
         if skip is not None and operands[skip] is not None and operands[skip].item():
             return tuple(operands[at] for at in targets)
         is_mastered = multi_precision and operands[master] is not None
-        given = dict(enumerate(operands)) | {0: operands[master if is_mastered else 0]}
-        given = {at: operand for at, operand in given.items() if at not in (master, skip)}
-        results = _in_batches(functools.partial(update, **attrs), given, shaped, targets)
+        sources = {at: at for at in range(len(operands)) if at not in (master, skip)}
+        sources[0] = master if is_mastered else 0
+        given = {at: operands[source] for at, source in sources.items()}
+        into = {at: given[at] for at, source in sources.items() if source in writable}
+        results = _in_batches(functools.partial(update, **attrs), given, shaped, targets, into)
         return (*results, results[0] if is_mastered else operands[master])
 
     define(
         name,
         kernel,
         parts.pop("rule", _step_rule(name, shaped)),
-        extra_attrs=("multi_precision",),
+        extra_attrs=("multi_precision", "writable"),
         operand_count=update.__code__.co_argcount + (1 if skip is None else 2),
         keeps_types=True,
         optimizer_state=[at for at in shaped if at in targets[1:]],
@@ -76,9 +80,13 @@ def _define(
 
 
 def _in_batches(
-    update: Callable[..., Results], operands: Mapping[int, Any], shaped: Collection[int], targets: list[int]
-) -> Results:
-    """Run an elementwise update on so few elements at a time that its temporaries stay in the cache."""
+    update: Callable[..., Results], operands: Mapping[int, Any], shaped: Collection[int], targets: list[int],
+    into: Mapping[int, Array],
+) -> Results:  # fmt: skip
+    """Run an elementwise update on so few elements at a time that its temporaries stay in the cache.
+
+    The operands in `into` may be overwritten with their results.
+    """
     shape, size = operands[0].shape, operands[0].size
     if len(cuts := batches(size)) <= 1:
         return update(*operands.values())
@@ -89,9 +97,10 @@ def _in_batches(
         for at, part in zip(targets, parts):
             if at in flat and part is not None:
                 if at not in whole:
-                    whole[at] = np.empty(size, part.dtype)
-                whole[at][cut] = part
-    return [whole[at].reshape(shape) if at in whole else part for at, part in zip(targets, parts)]
+                    is_fit = at in into and into[at].flags.carray and into[at].dtype == part.dtype
+                    whole[at] = into[at] if is_fit else np.empty(shape, part.dtype)
+                whole[at].reshape(size)[cut] = part
+    return [whole.get(at, part) for at, part in zip(targets, parts)]
 
 
 def _averaged(average: Array, sample: Array, decay: float) -> Any:
