@@ -13,9 +13,10 @@ Trial = Callable[[], object]
 
 _ITEM = 4
 _SIDE = 512
-_ELEMENTS = 1 << 20
-_SMALL_OPS, _SMALL_COLLECTIVES, _LARGE_OPS = 32, 8, 2
-_TRIALS = 5
+_ELEMENTS = 1 << 22
+"""A sum of two such vectors touches 48 MiB, which is more than a core's share of the cache."""
+_SMALL_OPS, _SMALL_COLLECTIVES = 32, 8
+_TRIALS = 7
 """A fixed number, so that all ranks take part in the same collectives."""
 
 
@@ -41,19 +42,21 @@ def measure(probes: Probes, ranks: int, neighbours: int | None = None) -> Machin
     Every process must call this at the same point, and all get the same answer. Since they work at once,
     each finds its share of the cores and of the memory's bandwidth.
     """
-
-    def seconds(probe: Callable[[int, int], Trial], size: int, count: int) -> float:
-        trial = probe(size, count)
-        return min(_seconds(trial) for _ in range(_TRIALS)) / count
-
-    latency = seconds(probes.all_reduces, 1, _SMALL_COLLECTIVES)
-    transfer = seconds(probes.all_reduces, _ELEMENTS, _LARGE_OPS)
-    neighbours = neighbours or ranks
-    overhead = seconds(probes.sums, 1, _SMALL_OPS)
+    trials = [
+        probes.all_reduces(_ELEMENTS, 1),
+        probes.all_reduces(1, _SMALL_COLLECTIVES),
+        probes.sums(_ELEMENTS, 1),
+        probes.products(_SIDE, 1),
+        probes.sums(1, _SMALL_OPS),
+    ]
+    # Taking turns, the trials leave each other cold caches, and a busy moment spoils only one of each.
+    rounds = [list(map(_seconds, trials)) for _ in range(_TRIALS)]
+    transfer, latency, summing, product, overhead = map(min, zip(*rounds))
+    latency, overhead, neighbours = latency / _SMALL_COLLECTIVES, overhead / _SMALL_OPS, neighbours or ranks
     figures = [
         overhead,
-        _rate(3 * _ITEM * _ELEMENTS, seconds(probes.sums, _ELEMENTS, _LARGE_OPS), overhead),
-        _rate(2 * _SIDE**3, seconds(probes.products, _SIDE, 1), overhead),
+        _rate(3 * _ITEM * _ELEMENTS, summing, overhead),
+        _rate(2 * _SIDE**3, product, overhead),
         latency,
         _rate(ring_bytes(max(ranks, 2), _ITEM * _ELEMENTS), transfer, latency),
         machine_memory() / neighbours,
