@@ -247,7 +247,10 @@ class Causes:
     def _splits(self, axis: int) -> dict[Value, Cause]:
         """An op gives an axis one role, so its tensors that are split along it are so for one reason."""
         groups = [[v for v in f.takes + f.gives if self._is_split(v, axis)] for f in self._unbroken(axis)]
-        tiers = [self._bound, [root for root in self._unbound if root[1].force is CauseKind.FREE_INPUT]]
+        tiers = [
+            [root for root in self._bound if root[1].force is not CauseKind.STATE],
+            [root for root in self._unbound if root[1].force is CauseKind.FREE_INPUT],
+        ]
         return _nearest(tiers, zip(groups, groups))
 
     def _wholes(self, axis: int) -> dict[Value, Cause]:

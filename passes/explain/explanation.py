@@ -117,7 +117,9 @@ class Explanation:
             self.causes, self.roles = Causes(plan), Roles(plan.propagated)
             self.sightings = Sightings(plan, self.causes, self.roles)
         self.busiest_rank = plan.busiest_rank
-        self.meshes: list[Mesh] = sorted(meshes_of(plan.propagated), key=lambda mesh: mesh.ids)
+        layouts = {value.layout for node in plan.propagated.walk() for value in leaves(node.results)}
+        meshes = {layout.mesh for layout in layouts if layout} or meshes_of(plan.propagated)
+        self.meshes: list[Mesh] = sorted(meshes, key=lambda mesh: (mesh.ids, mesh.shape))
 
     @cached_property
     def history(self) -> History:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from distir.graph.nodes import (
     ACCUMULATE,
+    ASYNC,
     COLLECT,
     MICRO_BATCH,
     MICRO_BATCHES,
     RESHARD,
     STEP,
-    WAIT,
     Block,
     Node,
     Value,
@@ -143,13 +143,11 @@ class Sightings:
 
     def name(self, value: Value) -> Site:
         """What a value of the schedule is called."""
-        value = self._original(value)
-        return self._roles.name(leaves(self._reshard[value].results)[0] if value in self._reshard else value)
+        return self._roles.name(self._propagated(value))
 
     def maker(self, value: Value) -> Site:
         """The source op that makes the elements of a value of the schedule."""
-        value = self._original(value)
-        maker = self._maker.get(leaves(self._reshard[value].results)[0] if value in self._reshard else value)
+        maker = self._maker.get(self._propagated(value))
         return self._causes.site(maker) if maker else Site()
 
     def collectives(self) -> Iterator[tuple[Node, list[Sighting]]]:
@@ -166,7 +164,23 @@ class Sightings:
                 else:
                     continue
                 within, part = self._causes.site(outer[-1]) if outer else Site(), self.parts[node]
-                yield node, [s._replace(within=within, part=part, trips=phase.trips or 1) for s in carried]
+                parts = [part if part is Part.RECOMPUTED else self._part(value) or part for value in results]
+                trips = phase.trips or 1
+                yield (
+                    node,
+                    [
+                        each._replace(within=within, part=own, trips=trips)
+                        for each, own in zip(carried, parts)
+                    ],
+                )
+
+    def _part(self, value: Value) -> Part | None:
+        return self._roles.parts.get(self._propagated(value))
+
+    def _propagated(self, value: Value) -> Value:
+        """The value that a copy stands for, or that a step on the way leads to."""
+        value = self._original(value)
+        return leaves(self._reshard[value].results)[0] if value in self._reshard else value
 
     def _note(self, node: Node) -> None:
         operands = leaves(node.operands)
@@ -187,12 +201,11 @@ class Sightings:
         nodes = Block([node for phase in self._timeline.phases for node in phase.nodes()]).walk()
         for node in reversed(list(nodes)):
             results = leaves(node.results)
-            own = next(filter(None, (self._roles.parts.get(self._original(v)) for v in results)), None)
+            own = max(filter(None, map(self._part, results)), key=list(Part).index, default=None)
             served = next(filter(None, map(wanted.get, results)), None)
-            if node.name in (STEP, WAIT) and served and not self._originals.keys().isdisjoint(results):
-                is_started = node.name == STEP and any(value.source is None for value in results)
-                own = served if is_started or own is Part.FORWARD else own
-            elif own is Part.FORWARD and results[0] in self._originals:
+            if node.attrs.get(ASYNC):  # its results are copies of those of its wait
+                own = served
+            elif own is Part.FORWARD and not self._originals.keys().isdisjoint(results):
                 own = Part.RECOMPUTED
             parts[node] = own or served or Part.FORWARD
             wanted.update(dict.fromkeys(uses(node), parts[node]))

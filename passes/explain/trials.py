@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from distir.graph.nodes import RESHARD, SHARD_TENSOR, Value, leaves, port
+from distir.graph.nodes import Value, port
 from distir.layout import Layout, Partial, Placement, Shard
 from distir.planning.factors import Split
 from distir.planning.search import Changes, Edge, Search
@@ -17,7 +17,7 @@ from ..plan import Plan
 from ..plan.report import Report
 from ..propagate.search import FUSED_LATENCY_SHARE, Planner
 
-EFFORT = 60_000
+EFFORT = 40_000
 """How many nodes may be searched, over all trials."""
 MOST_TRIALS = 40
 PRICING = 3
@@ -60,17 +60,13 @@ class Trials:
         """Whether most of some changes go once nothing binds the layouts of some values."""
         if not self._are_repeated(changes):
             return None
-        sharding, lifted = self._planner.sharding, frozenset(bound)
-        freed = {alike for value in lifted for alike in self._aliases.get(value, [value])} | self._followers
-
-        def is_bound(edge: Edge) -> bool:
-            return not all(
-                sharding.problem.choosers[at].factors.sizes for at in (edge.producer, edge.consumer)
-            )
-
+        problem, values = self._planner.sharding.problem, self._followers.union(bound)
+        ends = {at for value in values for edge in self._edges_of[value] for at in _ends(problem.edges[edge])}
+        lifted = frozenset(
+            at for at in ends if not problem.choosers[at].factors.sizes
+        )  # those with no choice
         edges = [
-            edge._replace(repeats=0) if value in freed and is_bound(edge) else edge
-            for edge, value in zip(sharding.problem.edges, sharding.edge_values)
+            edge if lifted.isdisjoint(_ends(edge)) else edge._replace(repeats=0) for edge in problem.edges
         ]
         solution = self._solve(lifted, edges)
         return None if solution is None else not self._are_made(changes, solution, edges)
@@ -154,7 +150,7 @@ class Trials:
         self, change: Change, solution: _Solution, baseline: _Solution, edges: Sequence[Edge]
     ) -> bool:
         (value, axis, placements), choosers = change, self._planner.sharding.problem.choosers
-        own = [edges[at] for alike in self._aliases.get(value, [value]) for at in self._edges_of[alike]]
+        own = [edges[at] for at in self._edges_of[value]]
         if placements is None:  # the op gives the axis the same role
             roles = [
                 [axis in role for role in each[e.producer]] for e in own[:1] for each in (solution, baseline)
@@ -175,24 +171,10 @@ class Trials:
         return found
 
     @cached_property
-    def _aliases(self) -> dict[Value, list[Value]]:
-        """The values that share one bound layout: an input and its update, a tensor and its annotations."""
-        program, found = self._plan.searched, dict[Value, list[Value]]()
-        inputs = program.inputs()
-        pairs = [[port(inputs[name]), port(node)] for name, node in program.state().items()]
-        pairs += [
-            leaves([*n.operands, *n.results]) for n in program.walk() if n.name in (RESHARD, SHARD_TENSOR)
-        ]
-        for pair in pairs:
-            joined = list(dict.fromkeys(each for value in pair for each in found.get(value, [value])))
-            found.update(dict.fromkeys(joined, joined))
-        return found
-
-    @cached_property
     def _followers(self) -> set[Value]:
         """The inputs whose layouts are inferred from the annotations, and so would change with them."""
         inputs = [] if self._options.auto else map(port, self._plan.searched.inputs().values())
-        return {each for value in inputs if not value.layout for each in self._aliases.get(value, [value])}
+        return {value for value in inputs if not value.layout}
 
     @cached_property
     def _flow(self) -> Flow:
@@ -202,6 +184,10 @@ class Trials:
         if value in self._flow.weight_of:
             return "weights"
         return "gradients" if self._flow.is_training and value in self._flow.gradients else "activations"
+
+
+def _ends(edge: Edge) -> tuple[int, int]:
+    return edge.producer, edge.consumer
 
 
 def changed(before: Layout, after: Layout, axis: int) -> tuple[Placement, Placement] | None:

@@ -6,6 +6,8 @@ from itertools import pairwise
 from pathlib import PurePath
 from typing import NamedTuple
 
+import numpy as np
+
 from distir import errors
 from distir.graph.nodes import RESHARD, Node, leaves
 from distir.layout import Layout, Mesh, Partial, Replicate, Shard
@@ -38,12 +40,12 @@ _PARTS = {
     Part.FORWARD: "in the forward pass",
     Part.RECOMPUTED: "for recomputation",
     Part.BACKWARD: "in the backward pass",
-    Part.UPDATE: "in the update",
+    Part.UPDATE: "in the optimizer's step",
 }
-_GAVE_UP = "the search gave up the split on cost; no one annotation decides it"
+_GAVE_UP = "the search gave up the split on cost"
 _VERDICTS = {
     Verdict.HOLDS: "",
-    Verdict.SHARED: ", together with other splits along this axis",
+    Verdict.SHARED: "; other splits along this axis lead to it too",
     Verdict.UNTESTED: "; the nearest cause, not tested",
 }
 _FORCES = {
@@ -61,7 +63,7 @@ _FORCES = {
     CauseKind.STAGE: "it is made on one stage of the pipeline, and needed on another",
     CauseKind.FREE_INPUT: "distir chose {layout} for input {name}, which has no annotation",
     CauseKind.FREE_OUTPUT: "output {name} cannot be left with {earlier}",
-    CauseKind.SEARCH: "the search chose this on cost; no one annotation decides it",
+    CauseKind.SEARCH: "the search chose this on cost",
 }
 
 
@@ -238,6 +240,16 @@ def heading(collective: Collective) -> str:
         return f"{collective.kind} between meshes"
     if grid != collective.target_mesh:
         return f"{collective.kind} from ranks {ranks(grid.ids)} to {ranks(collective.target_mesh.ids)}"
+    # A step may see the ranks in another arrangement, as when it keeps within each machine.
+    move = collective.moves[0]
+    group = move.route.groups()[0]
+    for own in move.before.mesh, move.after.mesh:
+        places = np.argwhere(np.isin(own.grid, group))
+        if own != move.route.mesh and len(places) == len(group) > 1:
+            axes = np.flatnonzero(np.ptp(places, axis=0)).tolist()
+            return f"{collective.kind} over {'part of ' * (own.parts(axes) > len(group))}{_axes(own, axes)}"
+        if own == move.route.mesh:
+            break
     return f"{collective.kind} over {_axes(grid, collective.axes)}".removesuffix(" over ")
 
 
@@ -278,7 +290,7 @@ def remarks(collective: Collective, explanation: Explanation) -> str:
     if busiest.collectives and explanation.plan.cost.overlap and collective.mesh == collective.target_mesh:
         waits = explanation.history.of(explanation.busiest_rank).waits
         found.append(
-            f"the busiest rank waits {duration(sum(waits.get(node, 0) for node in collective.nodes))}"
+            f"the busiest rank waits {duration(sum(waits.get(node, 0) for node in collective.nodes))} for it"
         )
     return "; ".join(found)
 

@@ -1,5 +1,6 @@
 """`distir explain` in a pipe and at a terminal, and progress on long work."""
 
+import json
 import os
 import pty
 import subprocess
@@ -41,18 +42,23 @@ def test_a_pipe_gets_plain_text(model, capsys, tmp_path):
     assert (err, out.isascii(), "\x1b" in out, " \n" in out) == ("", True, False, False)
     (tmp_path / "expected").write_text("""
         CHECK:      mlp.pir: 4 ranks on mesh [2x2], 3 collectives
-        CHECK-NEXT: busiest rank (0): {{.*}} in 3 collectives, receiving 1.57 MB
+        CHECK-NEXT: busiest rank (0): {{.*}} 51% working, 49% waiting; 3 collectives, receiving 1.57 MB
         CHECK:      1. all_reduce over axis 1, 2 times: 1.05 MB a rank, 20.5 us
+        CHECK-NEXT: 2 groups of 2: {0-1} {2-3}
         CHECK-NEXT: 64x4096xfloat32 [S[0], P] -> [S[0], R]
         CHECK-NEXT: made by pd_op.matmul (lines 7, 13)
         CHECK-NEXT: needed by pd_op.tanh (lines 8, 14)
-        CHECK-NEXT: why before P on axis 1: input l*_down is annotated [R, S[0]] (lines 6, 12)
+        CHECK-NEXT: tensor activation near l*_down
+        CHECK-NEXT: why before P on axis 1: input l*_down is annotated [R, S[0]]; other splits {{.*}} (lines 6, 12)
         CHECK-NEXT: why after R on axis 1: pd_op.matmul needs it whole (lines 10, 16)
-        CHECK-NEXT: because input l*_up is annotated [R, S[1]] (lines 9, 15)
+        CHECK-NEXT: because input l*_up is annotated [R, S[1]]{{.*}} (lines 9, 15)
         CHECK-NEXT: why here pd_op.tanh cannot take a pending sum (lines 8, 14)
         CHECK:      ranks work collectives received sent peak memory time
         CHECK-NEXT: 0-3 3.22 Gflop 3 1.57 MB 1.57 MB
+        CHECK:      Memory at the peak of rank 0
+        CHECK:      101 MB 3 weight l*_up 4096x4096xfloat32 [R, S[1]]
         CHECK:      Every op has a sharding rule.
+        CHECK:      R whole on each rank
     """)
     subprocess.run([sys.executable, "-m", "filecheck", "expected"], input=out, text=True, check=True)
 
@@ -70,8 +76,8 @@ def test_names_are_neither_markup_nor_escapes(mlp):
 
 def test_what_is_left_out_is_counted():
     b, mesh = distir.Builder(), distir.Mesh([0, 1])
-    x = b.shard(b.input("x", [2, 2]), mesh, "S[0]")
     for rank in range(2, 14):
+        x = b.shard(b.input(f"x{rank}", [2, rank]), mesh, "S[0]")
         b.output(f"y{rank}", b.reshard(x, distir.Mesh([rank]), "R"))
     plan = distir.partition(b.module())
     assert "... and 2 more," in str(distir.explain(plan))
@@ -90,6 +96,17 @@ def test_the_page_replaces_a_file_only_when_it_is_whole(model, tmp_path, capsys)
     assert main(["explain", "mlp.pir", "--html", "page.html"]) == 0
     assert page.read_text().strip().endswith("</html>")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["mlp.pir", "page.html"]
+
+
+def test_a_trace_is_written_beside_a_page(model, tmp_path, capsys):
+    assert main(["explain", "mlp.pir", "--trace", "mlp.pir"]) == 1
+    assert main(["explain", "mlp.pir", "--html", "both", "--trace", "./both"]) == 1
+    assert main(["explain", "mlp.pir", "--html", "page.html", "--trace", "absent/trace.json"]) == 1
+    assert (capsys.readouterr().err.count("distir: error:"), len(list(tmp_path.iterdir()))) == (3, 1)
+    assert main(["explain", "mlp.pir", "--html", "page.html", "--trace", "trace.json"]) == 0
+    names = [event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]]
+    assert (names.count("pd_op.matmul"), names.count("wait for all_reduce over axis 1")) == (6, 3)
+    assert (tmp_path / "page.html").exists()
 
 
 WORK = """

@@ -41,12 +41,23 @@ def test_the_page_stands_alone_and_its_links_lead_somewhere(mlp):
     assert len({fill for fill in page.values("fill") if fill.startswith("hsl")}) == 4
 
 
+def test_a_collective_and_its_op_lead_to_each_other(mlp):
+    html = page_of(mlp(layers=3))
+    entry = html[html.index('id="c1"') : html.index('id="c2"')]
+    (row,) = re.findall(r'<dt>tensor</dt><dd><a href="#(op\d+)"', entry)
+    assert '<a href="#c1">' in re.search(f'<tr id="{row}".*?</tr>', html, re.DOTALL)[0]
+    assert "2 groups of 2: {0-1} {2-3}" in entry and "the part of group {0-1}" in entry
+    assert "shadow_output" not in html[html.index('id="ops"') :]
+
+
 def test_the_dearest_collectives_come_first(mlp):
     assert re.findall(r"([\d.]+ .B) &middot;", page_of(mlp(layers=3))) == ["1.05 MB", "524 kB"]
 
 
 def test_a_page_does_not_grow_with_layers_or_much_with_ranks(mlp):
-    assert len(page_of(mlp(layers=96))) < 1.05 * len(page_of(mlp(layers=8)))
+    few, many = (page_of(mlp(layers=count)) for count in (8, 96))
+    charts = re.compile(' d="[^"]*"')  # a chart has more steps, up to its number of columns
+    assert len(charts.sub("", many)) < 1.05 * len(charts.sub("", few)) and len(many) < 50_000
     assert len(page_of(mlp(shape=(64, 64)))) < 400_000
 
 

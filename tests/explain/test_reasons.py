@@ -73,8 +73,8 @@ def test_a_split_that_nothing_asks_for_is_the_searchs_own():
 
 def test_a_layout_that_auto_chose_is_not_called_an_annotation():
     b = distir.Builder()
-    b.fetch("y", matmul(b, b.input("x", [64, 64]), b.parameter("w", [64, 64])))
-    (collective,) = explained(b, {"x": "R"}, cost=FREE_TALK, auto=True, memory=50_000).collectives
+    b.fetch("y", matmul(b, b.input("x", [8, 64]), b.parameter("w", [64, 1024])))
+    (collective,) = explained(b, {"x": "R"}, auto=True, memory=200_000).collectives
     assert reasons(collective)["before"] == (CauseKind.FREE_INPUT, "w")
 
 
@@ -166,7 +166,11 @@ def test_every_step_across_machines_has_the_reasons_of_its_reshard(tmp_path):
     explanation = distir.explain(distir.partition(module, cluster=cluster))
     expected = {"before": (CauseKind.INPUT, "x"), "after": (CauseKind.FETCH, "y")}
     assert list(map(reasons, explanation.collectives)) == [expected] * 3
-    assert str(explanation).count("with the ranks arranged as mesh [2x4]") == 3
+    assert (
+        str(explanation).count("with the ranks arranged as mesh [2x4]")
+        == 3
+        == str(explanation).count(" over part of dp")
+    )
 
 
 def test_each_tensor_of_a_fused_collective_keeps_its_own_reasons():
@@ -203,8 +207,8 @@ def test_totals_agree_with_the_report(seed):
 
 def test_layers_fold_whatever_their_number(mlp):
     few, many = (distir.explain(distir.partition(mlp(layers))) for layers in (8, 96))
-    assert len(str(few).splitlines()) == len(str(many).splitlines()) < 30
-    assert [(stretch.times, len(stretch.ops)) for stretch in many.stretches] == [(1, 1), (96, 7), (1, 1)]
+    assert len(str(few).splitlines()) == len(str(many).splitlines()) < 50
+    assert [(stretch.times, len(stretch.ops)) for stretch in many.stretches] == [(1, 1), (96, 7)]
 
 
 @settings(derandomize=True, deadline=None)
