@@ -12,6 +12,7 @@ from distir.ops.registry import lookup
 
 from ..options import ZERO_BUBBLE, Schedule
 from ..timeline.meter import Meter
+from .recompute import can_repeat
 
 WORTH_DEFERRING = 0.1
 """The share of a task that must be off the critical path for that part to become a task of its own."""
@@ -96,21 +97,37 @@ class _Cutter:
         self._maker: dict[Value, _Task] = {}
         self._unplaced: dict[Value, Node] = {}
         """Values that need nothing of the micro-batch but its rows. They are made by their first user's task."""
+        self._waiting = defaultdict[Mesh, list[Node]](list)
+        """The nodes with which the program comes back to a mesh, such as reshards of saved values. They go with
+        what follows them, and not with the task that the mesh last had."""
+        varying, current = set[Value](), None
         for node in nodes:
-            read = uses(node)
-            is_free = not any(
-                v in self._maker or (v in self._unplaced and self._unplaced[v].name == MICRO_BATCH)
-                for v in read
-            )
-            if is_free and leaves(node.results) and len(meter.meshes(node)) == 1:
-                self._unplaced.update(dict.fromkeys(leaves(node.results), node))
+            meshes, results = meter.meshes(node), leaves(node.results)
+            is_free = varying.isdisjoint(uses(node)) and bool(results) and len(meshes) == 1
+            if not is_free or node.name == MICRO_BATCH:
+                varying.update(results)
+            if is_free:
+                self._unplaced.update(dict.fromkeys(results, node))
+            elif meshes[-1] != current and can_repeat(node, meter):
+                self._waiting[meshes[-1]].append(node)
             else:
+                for mesh in meshes[:-1]:
+                    self._resume(mesh)
+                self._advance(current := meshes[-1], uses(node))
+                self._resume(current)
                 self._place(node)
+        for mesh in self._waiting:
+            self._resume(mesh)
         while self._unplaced:
             self._place(next(iter(self._unplaced.values())))
 
     def tasks(self) -> list[_Task]:
         return sorted(self._tasks.values(), key=lambda task: task.wave)
+
+    def _resume(self, mesh: Mesh) -> None:
+        for node in self._waiting[mesh]:
+            self._place(node)
+        self._waiting[mesh] = []
 
     def _place(self, node: Node) -> None:
         mesh, read = self._meter.meshes(node)[-1], uses(node)

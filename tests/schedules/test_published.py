@@ -1,6 +1,7 @@
 """What the published runs need of pipelines and marks, and that their plans are Megatron's."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 from random_programs import assert_same
@@ -77,3 +78,21 @@ def test_an_op_is_not_repeated_for_its_statistics_alone():
     step.note(y, [x, gain], lambda g: step.b.multi("layer_norm_grad", x, gain, None, *saved, g))
     module = step.finish(step.matmul(y, step.weight(32, 32)), step.squared_error)
     assert counts(checked(module, step.inputs, "1", recompute="marked"))["layer_norm"] == 1
+
+
+def test_work_on_saved_values_waits_for_the_backward_task_that_needs_it():
+    step, x = marked_step()
+    b = step.b
+
+    def gradient(x, w, g):
+        slope = b.op("cos", x)
+        through, w_grad = b.multi("matmul_grad", b.op("sin", x), w, g)
+        return b.op("multiply", slope, through), w_grad
+
+    x = step.matmul(x, step.weight(6, 6))
+    for w in [step.weight(6, 6) for _ in range(4)]:
+        x = step.note(b.op("matmul", b.op("sin", x), w), [x, w], partial(gradient, x, w))
+    module, stages = step.finish(x, step.squared_error), ["w0", "w2", "w3", "w4"]
+    plan = checked(module, step.inputs, stages=stages, micro_batches=2, schedule="interleaved")
+    tasks = [Counter(node.name for node in task) for phase in plan.timeline.phases for task in phase.tasks]
+    assert [task["pd_op.cos"] for task in tasks if task["pd_op.matmul_grad"]] == [1] * 4
