@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from .history import PARTS, Floats, Track
 
-COLUMNS, HEIGHT = 1000, 24
+COLUMNS, HEIGHT = 1000, 48
 WAITING = "waiting"
 
 
@@ -22,15 +22,15 @@ class Chart(NamedTuple):
 def chart(track: Track, seconds: float, most_bytes: int) -> Chart:
     """In each column, an activity is as high as its share of that time, and memory as the most held."""
     edges, runs = np.linspace(0, seconds or 1, COLUMNS + 1), track.runs
-    begins, worked, ends = (
+    begins, worked, joined, ends = (
         np.concatenate([run.start + getattr(run.course, name) for run in runs])
-        for name in ("begins", "worked", "ends")
+        for name in ("begins", "worked", "joined", "ends")
     )
     parts = np.concatenate([run.course.parts for run in runs])
     shares = {
         part.value: _cover(begins[parts == at], worked[parts == at], edges) for at, part in enumerate(PARTS)
     }
-    shares[WAITING] = _cover(worked, ends, edges)
+    shares[WAITING] = _cover(joined, ends, edges)
     tops = dict(zip(shares, np.cumsum(list(shares.values()), axis=0)))
     flights = [run.start + run.course.flights for run in runs]
     flights.append(np.array([(each.start, each.end) for each in track.arrivals]).reshape(-1, 2))

@@ -22,12 +22,16 @@ PARTS = list(Part)
 
 @dataclass(eq=False)
 class Course:
-    """One task on one lane, in seconds from the task's start. Each node works, and then may wait."""
+    """One task on one lane, in seconds from the task's start.
+
+    Each node works, is idle until the other members have `joined` its collective, and waits until it `ends`.
+    """
 
     nodes: list[Node]
     parts: NDArray[np.intp]
     begins: Floats
     worked: Floats
+    joined: Floats
     ends: Floats
     held: NDArray[np.int64]
     """The bytes held during each node, on the run on which they are most."""
@@ -85,11 +89,11 @@ class Track:
 
     @cached_property
     def waits(self) -> Mapping[Node, float]:
-        """How long the lane stands still for each collective, leaving out hand-overs."""
+        """How long the lane waits for each collective, leaving out hand-overs."""
         found = defaultdict[Node, float](float)
         for course, times in Counter(run.course for run in self.runs).items():
             started = {value: node for node in course.transfers for value in leaves(node.results)}
-            for node, seconds in zip(course.nodes, (course.ends - course.worked).tolist()):
+            for node, seconds in zip(course.nodes, (course.ends - course.joined).tolist()):
                 step = started.get(leaves(node.operands)[0], node) if node.name == WAIT else node
                 found[step] += seconds * times
         return found
@@ -116,19 +120,23 @@ class Track:
             inner = [node for node in Block([outer]).walk() if node in log.ends]
             rows += [(node, size) for node in inner]
         nodes = [node for node, _ in rows]
-        ends = np.array([log.ends[node] for node in nodes]) - origin
-        begins = np.concatenate([[0.0], ends[:-1]])
-        work = np.array([self._meter.usage(node, self.ranks[0]).seconds for node in nodes])
+        ends = np.array([log.ends[node] for node in nodes])
+        begins = np.concatenate([[origin], ends[:-1]])
+        worked = begins + [self._meter.usage(node, self.ranks[0]).seconds for node in nodes]
+        joined = np.clip([log.flights[node][0] if node in log.flights else 0 for node in nodes], worked, ends)
         transfers = [node for node in nodes if node in log.flights]
         spans = [(start, flight.landing()) for start, flight in map(log.flights.__getitem__, transfers)]
-        flights = np.array(spans).reshape(-1, 2) - origin
-        parts = np.array([PARTS.index(self._parts[node]) for node in nodes])
-        sizes = np.array([size for _, size in rows])
-        # What rounding leaves between the two is no wait.
-        worked = np.where(
-            np.isclose(begins + work, ends, rtol=0, atol=1e-12 * (origin + ends[-1])), ends, begins + work
+        return Course(
+            nodes,
+            np.array([PARTS.index(self._parts[node]) for node in nodes]),
+            begins - origin,
+            worked - origin,
+            joined - origin,
+            ends - origin,
+            np.array([size for _, size in rows]),
+            transfers,
+            np.array(spans).reshape(-1, 2) - origin,
         )
-        return Course(nodes, parts, begins, worked, ends, sizes, transfers, flights)
 
 
 class History:

@@ -17,7 +17,7 @@ from .history import PARTS, Run, Track
 from .reasons import Sites
 
 MOST_TRACKS = 64
-MOST_OPS = 60_000
+MOST_OPS = 20_000
 """How many ops are given one by one. Later micro-batches show just their tasks, but the first is whole."""
 _WORK = 1
 """The thread of the work. Those of the traffic follow."""
@@ -80,11 +80,17 @@ class _Writer:
             name = " and ".join(PARTS[at].value for at in parts) or "task"
             yield start, run.end, f"{name} {run.trip}", {"micro-batch": run.trip}
         for at in np.flatnonzero(course.ends > course.begins) if is_detailed else ():
-            node, begin, worked, end = course.nodes[at], course.begins[at], course.worked[at], course.ends[at]
-            awaited = self._started.get(leaves(node.operands)[0], node) if node.name == WAIT else node
-            name, args = self._label(awaited)
-            yield from [(start + begin, start + worked, name, args)] if worked > begin else []
-            yield from [(start + worked, start + end, f"wait for {name}", args)] if end > worked else []
+            node = course.nodes[at]
+            begin, worked, joined, end = (
+                each[at] for each in (course.begins, course.worked, course.joined, course.ends)
+            )
+            name, args = self._label(
+                self._started.get(leaves(node.operands)[0], node) if node.name == WAIT else node
+            )
+            if worked > begin:
+                yield start + begin, start + worked, name, args
+            if end > joined:
+                yield start + joined, start + end, f"wait for {name}", args
 
     def _labelled(self, node: Node) -> tuple[str, dict[str, Any]]:
         explanation, results = self._explanation, leaves(node.results)

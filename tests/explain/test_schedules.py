@@ -38,10 +38,7 @@ def check_totals(plan):
         assert max(run.course.held.max() + run.extra for run in runs) == load.peak_bytes
         work = sum((run.course.worked - run.course.begins).sum() for run in runs)
         assert work == pytest.approx(track.lane.work_seconds)
-        waiting = sum(track.waits.values())
-        assert waiting >= track.lane.traffic_seconds * (1 - 1e-6) and work + waiting <= load.seconds * (
-            1 + 1e-9
-        )
+        assert sum(track.waits.values()) == pytest.approx(track.lane.traffic_seconds)
     check_trace(json.loads(explanation.trace())["traceEvents"], report)
     assert explanation.html().rstrip().endswith("</html>") and "Ranks" in str(explanation)
 
