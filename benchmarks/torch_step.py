@@ -91,6 +91,7 @@ def contenders(base, batch, compiled):
 
 def compare(width, compiled):
     torch.manual_seed(0)
+    torch.compiler.reset()
     length, rounds = SIZES[width]
     sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4, "vocab_size": 2048}
     config = transformers.LlamaConfig(
@@ -102,7 +103,7 @@ def compare(width, compiled):
     optimizers = {name: torch.optim.AdamW(model.parameters(), lr=1e-4) for name, model in models.items()}
     times, losses = {name: [] for name in models}, {}
     for turn in range(rounds + 2):
-        for name in list(models)[:: 1 if turn % 2 else -1]:
+        for name in list(models)[:: -1 if turn % 2 else 1]:
             dist.barrier()
             start = time.perf_counter(), time.process_time()
             loss = models[name](**(own_rows if "DP" in name else batch)).loss

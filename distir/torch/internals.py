@@ -176,8 +176,12 @@ def as_parameter(tensor: Tensor) -> None:
 @contextmanager
 def overriding(name: str, kernel: Callable[..., Any]) -> Iterator[None]:
     """A composite ATen op runs `kernel` on CPU tensors, after autocast and before autograd."""
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl(name, kernel, "AutogradCPU")
+    # The Python dispatcher remembers which kernel it chose, and `torch.compile` goes through it too.
+    choices = getattr(torch.ops.aten, name).default._dispatch_cache
+    with ExitStack() as stack:
+        stack.callback(choices.clear)
+        stack.enter_context(torch.library._scoped_library("aten", "IMPL")).impl(name, kernel, "AutogradCPU")
+        choices.clear()
         yield
 
 

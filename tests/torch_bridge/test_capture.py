@@ -241,6 +241,19 @@ def test_what_cannot_be_captured_leaves_the_model_as_it_was(parallel, model, cau
     assert type(torch.ones(1) + 1) is torch.Tensor and not torch.compiler.is_compiling()
 
 
+def test_a_capture_and_torchs_own_compiler_leave_each_other_alone(parallel):
+    def function(x, w):
+        return F.scaled_dot_product_attention(F.rms_norm(x, (4,), w), x, x)
+
+    one, x = Function(function, (4,)), torch.randn(1, 2, 3, 4)
+    (wanted,) = torch.autograd.grad(one(x).sum(), one.w[0])
+    for _ in range(2):
+        torch.compiler.reset()
+        assert nodes(parallel(one, x), "scaled_dot_product_attention")
+        compiled = torch.compile(one, backend="aot_eager", fullgraph=True)
+        assert_close(torch.autograd.grad(compiled(x).sum(), one.w[0])[0], wanted)
+
+
 def test_the_module_is_text_that_the_tools_take(parallel, tmp_path):
     many = parallel(Decoder(), kwargs=batch(), shard=MEGATRON)
     assert all(node.location.file.endswith("torch_models.py") for node in nodes(many, "mm"))
@@ -248,8 +261,8 @@ def test_the_module_is_text_that_the_tools_take(parallel, tmp_path):
     checks = """
     CHECK: "aten.embedding"
     CHECK: "aten.scaled_dot_product_attention"{{.*}}is_causal:true
-    CHECK: "aten._log_softmax"
-    CHECK: "aten.native_layer_norm_backward"
+    CHECK: aten.nll_loss_forward"
+    CHECK: aten.native_layer_norm_backward"
     """
     (tmp_path / "checks").write_text(checks)
     opt = [sys.executable, "-c", "from distir.tools.opt import main; main()", "-p", "dist-propagate"]
