@@ -31,7 +31,10 @@ MOST_REFUSALS = 4
 DOUBT = 1.1
 """By what factor the formula may overrate a small program's time, where fusion and latency count for much."""
 CHUNKS = (2, 3, 4, 6, 8)
-MOST_MICRO_BATCHES = 1024
+MOST_MICRO_BATCHES, MOST_BLIND_MICRO_BATCHES = 1024, 16
+"""How many micro-batches may be chosen: for a batch of known size, and for one whose size is only assumed."""
+WORTH_DOUBLING = 0.004
+"""What share of the time twice as many micro-batches must save. Kernels run worse on few rows."""
 
 Planning = Callable[[Choice, Rows | None, Residency | None], Plan]
 """Makes the plan of one choice."""
@@ -94,14 +97,14 @@ class _Choices:
         self._options, self._meshes = options, meshes_in(program)
         shapes = usual_shapes(program, options.size)
         self._program = at_usual_sizes(program, shapes) if shapes else program
-        self._rows = 1
+        self._rows = self._most_trips = 1
         if rows is not None:
             name = next(name for name, node in program.inputs().items() if rows.seed in node.results)
             count = shapes[name][rows.dim] if name in shapes else rows.count
             self._rows = NOMINAL_EXTENT if count == DYNAMIC else max(count, 1)
+            self._most_trips = MOST_BLIND_MICRO_BATCHES if count == DYNAMIC else MOST_MICRO_BATCHES
         elif data := Flow(self._program.nodes).data:
             self._rows = nominal(data[0].shape)[0] or 1
-        self._is_cut = rows is not None
         # The formula is for one mesh, which is given or is the cluster's.
         self._has_formula = len(self._meshes) == 1 or (
             not self._meshes and options.auto and bool(options.cluster)
@@ -114,6 +117,7 @@ class _Choices:
         ranks: dict[Choice, tuple[float, int]] = {}
         for division in self._divisions():
             seconds, residency = self._estimate(division)
+            seconds *= 1 + WORTH_DOUBLING * math.log2(division.micro_batches)
             # Where nothing seems to fit, small micro-batches and wide axes have the best hope.
             rank = seconds, -division.micro_batches * division.width if seconds == math.inf else 0
             if (choice := self._choice(division, residency)) not in ranks or rank < ranks[choice]:
@@ -134,7 +138,7 @@ class _Choices:
         return min(map(self._estimate, divisions), key=lambda estimate: estimate.seconds).residency
 
     def _on_given_stages(self) -> list[Choice]:
-        options, counts = self._options, divisors(self._rows if self._is_cut else 1)
+        options, counts = self._options, [n for n in divisors(self._rows) if n <= self._most_trips]
         wanted = [len(self._meshes) * factor for factor in (4, 8, 2, 1) if self._meshes]
         nearest = [min(counts, key=lambda count: abs(math.log(count / each))) for each in wanted] or [1]
         return [
@@ -180,8 +184,7 @@ class _Choices:
             counts = [count for count in divisors(size) if count == 1 or count <= most]
         for stages in counts:
             for replicas, width, along_sequence in self._axes(size // stages, mesh):
-                possible = divisors(-(-self._rows // replicas)) if self._is_cut else [1]
-                usual = [count for count in possible if count <= MOST_MICRO_BATCHES]
+                usual = [n for n in divisors(-(-self._rows // replicas)) if n <= self._most_trips]
                 for trips in [options.micro_batches] if options.micro_batches else usual:
                     for schedule in self._schedules(stages, trips):
                         yield Division(stages, replicas, width, along_sequence, trips, schedule)

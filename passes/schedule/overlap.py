@@ -140,11 +140,12 @@ class _Scheduler:
         return feeds, is_given
 
     def _urgent_transfers(self) -> dict[Hashable, list[int]]:
-        """For each group, the transfers that come of work and that more work is waiting for."""
+        """For each group, the transfers that come of work, and that much more work is waiting for."""
         ahead, urgent = [0.0] * len(self._usages), dict[Hashable, list[int]]()
+        longest = max(usage.transfer.seconds for usage in self._usages if usage.transfer)
         for at, usage in reversed(list(enumerate(self._usages))):
             ahead[at] = usage.seconds + max((ahead[after] for after in self._after[at]), default=0.0)
-            if usage.transfer and not self._is_given[at] and ahead[at] > usage.transfer.seconds:
+            if usage.transfer and not self._is_given[at] and ahead[at] > longest:
                 urgent.setdefault(usage.transfer.group, []).append(at)
         return {group: places[::-1] for group, places in urgent.items()}
 

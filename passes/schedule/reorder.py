@@ -40,7 +40,7 @@ def sink_gathers(phases: Sequence[Phase], meter: Meter, bandwidth: float) -> lis
         taken = [value for value in leaves(node.operands) if value in sunk]
         follows = taken and meter.is_pure(node) and not meter.replacements(node)
         is_as_large = follows and 2 * sum(meter.usage(node).sizes) >= sum(map(meter.size, taken))
-        if gathers.get(node, 0) >= bandwidth or is_as_large:
+        if (node in gathers and gathers[node] >= bandwidth) or is_as_large:
             sunk.update(dict.fromkeys(leaves(node.results), node))
     if not sunk:
         return list(phases)
