@@ -84,8 +84,10 @@ def contenders(base, batch, compiled):
     models = {name: make(copy.deepcopy(base), mesh) for name, make in makers.items()}
     for name in ("distir", "styles", "FSDP2") if compiled else ():
         model = models[f"{name}, compiled"] = makers[name](copy.deepcopy(base), mesh)
-        for part in model.model.layers if name == "FSDP2" else [model]:  # whose hooks Dynamo cannot trace
-            part.compile()
+        if name != "FSDP2":
+            model.compile()
+        for layer in model.model.layers if name == "FSDP2" else ():  # its hooks must stay outside
+            layer.forward = torch.compile(layer.forward)
     return models
 
 

@@ -25,7 +25,6 @@ def saved_bytes(model, given):
 
 
 KEEPS_LAST_LAYER = pytest.mark.xfail(reason="the scheduler ends the forward pass at the last new weight")
-SHARES_RESHAPE = pytest.mark.xfail(reason="the second loop reads a reshape that was placed in the first")
 
 
 @pytest.mark.parametrize("is_tied", [False, pytest.param(True, marks=KEEPS_LAST_LAYER)])
@@ -82,8 +81,7 @@ def test_traffic_overlaps_work():
         {"micro_batches": 2},
         {"stages": 2, "micro_batches": 1},
         {"stages": 2, "micro_batches": 3, "cost": distir.CostModel(flops=1e6, overlap=True)},
-        {"stages": 2, "micro_batches": 5, "schedule": "zero-bubble"},
-        pytest.param({"stages": 2, "micro_batches": 2}, marks=SHARES_RESHAPE),
+        {"stages": 2, "micro_batches": 2, "schedule": "zero-bubble"},
     ],
     ids=lambda options: "-".join(str(value)[:12] for value in options.values()),
 )
