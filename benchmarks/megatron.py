@@ -42,8 +42,8 @@ class Gpt(Step):
     """`stream` is the layout between the layers. If `selective`, it is split by sequence, and only the
     attention scores are recomputed; otherwise every layer is."""
 
-    def __init__(self, mesh, selective, dtype="bfloat16"):
-        super().__init__(dtype)
+    def __init__(self, mesh, selective):
+        super().__init__("bfloat16")  # distir would sum the terms of float16 in float32, at twice the traffic
         self.mesh, self.selective, self.stream = mesh, selective, BY_SEQUENCE if selective else WHOLE
 
     def laid_out(self, x, layout, grad_layout=None):

@@ -1,4 +1,4 @@
-"""What the published runs need of pipelines and marks, and that their plans are Megatron's."""
+"""What the published runs need of pipelines and marks."""
 
 from collections import Counter
 from functools import partial
