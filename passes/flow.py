@@ -105,7 +105,7 @@ class Flow:
 
 
 def _meets(node: Node, weights: set[Value]) -> bool:
-    """Whether a node applies one of these weights. An update only overwrites them, by scalars such as a rate."""
+    """Whether a node applies one of these weights. An update only overwrites them, using scalars."""
     overwritten = {old for old, _ in replacements(node)}
     return not overwritten or any(map(_is_large, weights - overwritten))
 

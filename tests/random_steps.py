@@ -21,7 +21,7 @@ IGNORED = -100
 
 
 class Step:
-    """Builds a training step: each layer notes how its gradient is made, and `finish` adds those in reverse."""
+    """Builds a training step: each layer notes its gradient, and `finish` adds those in reverse."""
 
     def __init__(self, rows, width, seed=0, dtype="float64", is_dynamic=False):
         self.b, self.numbers, self.dtype = distir.Builder(), np.random.default_rng(seed), dtype

@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--stages",
         metavar="N|NAMES",
-        help="cut the mesh's first axis into N stages of a pipeline; or the weight that begins each: 'emb,l8.*'",
+        help="cut the mesh's first axis into N stages; or the weight that begins each, as in 'emb,l8.*'",
     )
     group.add_argument("--micro-batches", type=int, metavar="N", help="run the batch in N parts")
     group.add_argument("--schedule", help="1f1b, interleaved or zero-bubble; add :N for N chunks a stage")

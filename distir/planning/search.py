@@ -16,6 +16,8 @@ from distir.planning.pending import WIDE, has_wide_terms
 from distir.planning.relaxation import FORBIDDEN, GOOD_ENOUGH, Costs
 from distir.planning.reshard import reshard_seconds
 
+SHUNNED = 256
+"""It is finite so that, where such a change cannot be avoided, the rest of the plan still counts."""
 MAX_ROUNDS = 6
 ROUGH_GAP = 2e-3
 EXACT_AXES = 3
@@ -31,7 +33,7 @@ Changes = Callable[[Layout, Layout], bool]
 class Edge(NamedTuple):
     """A result of one variable is wanted as an operand of another. `written` marks a user's reshard.
 
-    The changes that are `shunned` are made only where nothing else will do.
+    The changes that are `shunned` cost as much more as `SHUNNED` transfers of the whole tensor.
     """
 
     producer: int
@@ -212,7 +214,9 @@ class Search:
                 seconds = np.where(seconds > self.tick, np.inf, seconds)
             if shunned:
                 barred = [[shunned(old, new) for new in target.layouts] for old in source.layouts]
-                seconds = np.where(barred, np.inf, seconds)
+                flat = self.cost.latency + tensor.nbytes / self.cost.bandwidth
+                whole = seconds.max(where=np.isfinite(seconds), initial=flat)
+                seconds = seconds + np.where(barred, SHUNNED * whole, 0)
             costs = self._ticks(seconds * repeats).reshape(seconds.shape)
             self._edges[key] = costs[source.index][:, target.index].squeeze() if costs.any() else None
         return self._edges[key]

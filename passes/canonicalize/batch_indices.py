@@ -79,7 +79,7 @@ class _Finder:
             self._positions[result] = dim
 
     def _follow_broadcast(self, operands: list[Value], results: list[Value]) -> None:
-        """Paddle broadcasts a column of row numbers against the other coordinates, which that leaves alone."""
+        """Paddle broadcasts a column of row numbers against the other coordinates, and keeps those."""
         (rows, *others), shape = operands, self._tracer.shape
         if self._positions.get(rows) != 0 or set(rows.shape[1:]) - {1} or rows.ndim != results[0].ndim:
             return

@@ -45,7 +45,7 @@ def partition(
     With `auto` and a `cluster`, a module that has no mesh gets one, with stages and micro-batches. The next
     four fix what would be chosen. `stages` is their number, or the weight that begins each. `schedule` is
     "1f1b", "interleaved" or "zero-bubble", with ":N" for so many chunks a stage. `recompute` is "auto",
-    "marked", "all" or "none". `progress` is called with each choice that is tried, its number and their count.
+    "marked", "all" or "none". `progress` is given each choice that is tried, its number and their count.
     """
     options = Options(
         as_cost(cost),

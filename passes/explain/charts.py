@@ -34,10 +34,11 @@ def chart(track: Track, seconds: float, most_bytes: int) -> Chart:
     tops = dict(zip(shares, np.cumsum(list(shares.values()), axis=0)))
     flights = [run.start + run.course.flights for run in runs]
     flights.append(np.array([(each.start, each.end) for each in track.arrivals]).reshape(-1, 2))
+    starts, stops = np.concatenate(flights).T
     held = np.concatenate([run.course.held + run.extra for run in runs])
     return Chart(
         [(name, _path(tops[name])) for name in reversed(shares) if shares[name].any()],
-        _path(_cover(*np.concatenate(flights).T, edges)),
+        _path(_cover(starts, stops, edges)),
         _path(_highest(begins, held, edges) / (most_bytes or 1)),
     )
 
@@ -50,7 +51,8 @@ def _cover(starts: Floats, stops: Floats, edges: Floats) -> Floats:
     totals = np.cumsum(stops - starts)
     moments = np.concatenate([[0.0], np.column_stack([starts, stops]).ravel()])
     covered = np.concatenate([[0.0], np.column_stack([totals - (stops - starts), totals]).ravel()])
-    return np.diff(np.interp(edges, moments, covered)) / np.diff(edges)
+    shares: Floats = np.diff(np.interp(edges, moments, covered)) / np.diff(edges)
+    return shares
 
 
 def _highest(moments: Floats, sizes: NDArray[np.int64], edges: Floats) -> Floats:

@@ -12,11 +12,8 @@ from .folding import glob
 from .sightings import Sighting, Why
 from .trials import Alternative, Change, Trials
 
-_BINDING = {
-    *(CauseKind.INPUT, CauseKind.FREE_INPUT, CauseKind.STATE, CauseKind.OUTPUT, CauseKind.FETCH),
-    *(CauseKind.WRITTEN, CauseKind.EXACT, CauseKind.CONDITION, CauseKind.NO_RULE),
-}
-"""The causes that hold one value to a layout, and so can be lifted."""
+_FACTS = {CauseKind.RULE, CauseKind.ROWS, CauseKind.STAGE, CauseKind.SEARCH}
+"""The causes that blame no layout elsewhere, and so need no trial."""
 
 
 class Sites(NamedTuple):
@@ -46,7 +43,8 @@ class Reason(NamedTuple):
     """Why a tensor lies as it does "before" or "after" a reshard: along `axes`, or with none, on its mesh.
 
     `site` binds `layout`. `through` is an op that therefore needs the tensor whole. The side "here"
-    says why the reshard does not come later.
+    says why the reshard does not come later. Where the search chose, `site` is an input whose annotation
+    agrees, but makes no difference.
     """
 
     side: str
@@ -90,8 +88,10 @@ class Judge:
         reason = Reason(
             side, axes, cause.force, Sites.of([why.cause.site for why in whys]), cause.layout, through
         )
-        if not axes or cause.force not in _BINDING or all(why.is_direct for why in whys):
+        if cause.force in _FACTS or all(why.is_direct for why in whys):
             return reason
+        if not axes or cause.force is CauseKind.FREE_OUTPUT:
+            return reason._replace(verdict=Verdict.UNTESTED)
         bound = [why.cause.value.source for why in whys if why.cause.value and why.cause.value.source]
         verdict, removes = Verdict.HOLDS, self._trials.lifting_removes(bound, changes)
         is_split = side == "before" or through
@@ -101,7 +101,10 @@ class Judge:
                 self._trials.lifting_removes(self._causes.splitting(axes[0]), changes),
             )
         if removes is False:
-            return Reason(side, axes, CauseKind.SEARCH, Sites("", "", ()), through=through)
+            is_near = side == "before" and cause.force is CauseKind.INPUT
+            return Reason(
+                side, axes, CauseKind.SEARCH, reason.site if is_near else Sites("", "", ()), None, through
+            )
         return reason._replace(verdict=verdict if removes else Verdict.UNTESTED)
 
 

@@ -45,6 +45,9 @@ class Roles:
         self._flow = flow = Flow(nodes)
         self._inputs = {port(node): name for name, node in program.inputs().items()}
         self._outputs = {port(node): node for node in nodes if node.name in OUTPUT_NAMES}
+        for node in reversed(nodes):
+            if node.name == RESHARD and (output := self._outputs.get(leaves(node.results)[0])):
+                self._outputs[uses(node)[0]] = output
         self.is_training = flow.is_training
         self.parts: dict[Value, Part] = {}
         """The part of each value that depends on the data."""

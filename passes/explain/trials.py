@@ -2,16 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from distir.errors import CompileError
 from distir.graph.nodes import Value, port
 from distir.layout import Layout, Partial, Placement, Shard
 from distir.planning.factors import Split
 from distir.planning.search import Changes, Edge, Search
 
 from ..flow import Flow
+from ..lower.rank import meshes_of
 from ..options import Options
 from ..plan import Plan
 from ..plan.report import Report
@@ -20,6 +23,8 @@ from ..propagate.search import FUSED_LATENCY_SHARE, Planner
 EFFORT = 40_000
 """How many nodes may be searched, over all trials."""
 MOST_TRIALS = 40
+AXIS_FACTOR = 3
+"""How many times dearer a search is for each mesh axis beyond two."""
 PRICING = 3
 """How many searches it is worth to schedule and time a plan."""
 
@@ -52,7 +57,9 @@ class Trials:
     def __init__(self, plan: Plan, changes: Iterable[Change]) -> None:
         """`changes` are those of the plan, which a search with nothing changed should make again."""
         self._plan, self._changes = plan, changes
-        self._left = min(MOST_TRIALS, EFFORT // len(plan.searched.nodes)) if plan.options else 0
+        axes = max(sum(n > 1 for n in mesh.shape) for mesh in meshes_of(plan.propagated))
+        allowed = min(MOST_TRIALS, EFFORT // len(plan.searched.nodes)) // AXIS_FACTOR ** max(axes - 2, 0)
+        self._left = allowed if plan.options else 0
         self._solved: dict[Hashable, _Solution] = {}
         self._reports: dict[tuple[Split, ...], Report] = {}
 
@@ -79,8 +86,12 @@ class Trials:
         value, axis, placements = changes[0]
         if placements is None or not self._are_repeated(changes):
             return None
-        sharding, kind, earlier = self._planner.sharding, self._kind_of(value), type(placements[0])
-        shunned, choosers = _leaving(axis, earlier), sharding.problem.choosers
+        sharding, kind, is_sum = (
+            self._planner.sharding,
+            self._kind_of(value),
+            isinstance(placements[0], Partial),
+        )
+        shunned, choosers = _leaving(axis, is_sum), sharding.problem.choosers
         edges = [
             edge._replace(shunned=shunned)
             if self._kind_of(each) == kind and (choosers[edge.consumer].factors.sizes or not spares_ends)
@@ -92,11 +103,11 @@ class Trials:
             return None
         if (key := tuple(solution)) not in self._reports and self._left >= PRICING:
             self._left -= PRICING
-            self._reports[key] = (
-                self._planner.planned(key).with_settings(self._plan.propagated.settings).report
-            )
+            with suppress(CompileError):  # `strict` or the stages may refuse it
+                plan = self._planner.planned(key).with_settings(self._plan.propagated.settings)
+                self._reports[key] = plan.report
         report = self._reports.get(key)
-        return report and Alternative(kind, axis, earlier is Partial, report)
+        return Alternative(kind, axis, is_sum, report) if report else None
 
     @cached_property
     def _options(self) -> Options:
@@ -198,7 +209,10 @@ def changed(before: Layout, after: Layout, axis: int) -> tuple[Placement, Placem
 
 
 @cache
-def _leaving(axis: int, earlier: type[Shard] | type[Partial]) -> Changes:
+def _leaving(axis: int, is_sum: bool) -> Changes:
+    """The changes that end a pending sum along an axis, or else a split."""
+    earlier = Partial if is_sum else Shard
+
     def leaves_it(before: Layout, after: Layout) -> bool:
         is_there = before.mesh == after.mesh and axis < before.mesh.ndim
         return (

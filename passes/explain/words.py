@@ -365,6 +365,8 @@ def _reason(reason: Reason, move: Move, home: str | None) -> list[Line]:
     state = ", ".join(f"{each} on {_axes(layout.mesh, [axis])}" for each, axis in zip(now, reason.axes))
     is_gathered = all(isinstance(a, Shard) and isinstance(b, Replicate) for a, b in zip(earlier, now))
     cause = _GAVE_UP if is_chosen and is_gathered else cause + _VERDICTS[reason.verdict]
+    if is_chosen and reason.site.op:
+        cause += f", and would without the annotation of input {printable(reason.site.name)}"
     if not reason.through:
         return [Line(label, f"{state}: {cause}", at)]
     op, op_at = subject(reason.through), place(reason.through, home)

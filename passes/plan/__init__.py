@@ -28,8 +28,8 @@ from .templates import Templates
 
 
 class Plan:
-    """A partitioned program. `source` is its canonical form, and `propagated`, `boxed` and `scheduled` what the
-    passes make of it. `searched` is the source as the search saw it, and `choice` what was settled before."""
+    """A partitioned program. `source` is its canonical form, and `propagated`, `boxed` and `scheduled` its
+    later forms. `searched` is the source as the search saw it, and `choice` what was settled before."""
 
     def __init__(
         self,

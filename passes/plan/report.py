@@ -31,7 +31,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Report(Load):
-    """The load of the busiest rank, but with the highest peak of any rank, and the time until all are done."""
+    """The load of the busiest rank, but with the highest peak of any rank, and the time of the last."""
 
     fallbacks: tuple[str, ...]
 

@@ -14,11 +14,13 @@ from distir.graph.nodes import Block, port
 
 from ..canonicalize import canonicalize
 from ..canonicalize.merged_dims import parted_forms
+from ..flow import may_train
 from ..options import AUTO_INPUTS, Choice, Options, Residency, SearchPass, cost_settings
 from ..plan import Plan
 from .compare_forms import quickest_form
 from .loops import flattened
 from .memory_bound import DoesNotFit, best_plan
+from .weights import SMALL_PROGRAM
 
 if TYPE_CHECKING:
     from ..schedule.rows import Rows
@@ -30,7 +32,9 @@ def propagate(program: Block, options: Options) -> Plan:
         raise CompileError("the program has no ops")
     canonicalize(program)
     chooses = options.auto and options.cluster is not None and not options.keep
-    if chooses or options.stages not in (None, 1) or options.schedule or options.micro_batches:
+    # A large step is planned few times, so the formula says at once how many micro-batches it needs.
+    is_large = options.memory is not None and len(program.nodes) > SMALL_PROGRAM and may_train(program.nodes)
+    if chooses or is_large or options.stages not in (None, 1) or options.schedule or options.micro_batches:
         from .choices import best_choice
 
         return best_choice(program, options, partial(_plan_of, program, options))

@@ -15,6 +15,7 @@ from distir.planning.topology import Summary, summarize
 from ..flow import Flow, may_train
 from ..options import INTERLEAVED, ZERO_BUBBLE, Choice, Options, Residency, Schedule
 from ..plan import Plan
+from ..plan.shortage import spell_bytes
 from ..schedule.micro_batch import batch_of
 from ..schedule.rows import Rows
 from ..usual_sizes import at_usual_sizes, usual_shapes
@@ -23,7 +24,7 @@ from .memory_bound import DoesNotFit
 from .stages import meshes_in
 from .weights import SMALL_PROGRAM
 
-EFFORT = 110_000
+EFFORT = 75_000
 """How many nodes may be scheduled, over all choices, once a plan fits. Until then, twice as many."""
 MOST_PLANNED = 8
 MOST_REFUSALS = 4
@@ -114,6 +115,8 @@ class _Choices:
         """The choices, each with its estimate, the most promising first."""
         if not self._has_formula:
             return [(choice, 0.0) for choice in self._on_given_stages()]
+        if not self._meshes:
+            self._refuse_too_much_state()
         ranks: dict[Choice, tuple[float, int]] = {}
         for division in self._divisions():
             seconds, residency = self._estimate(division)
@@ -124,6 +127,19 @@ class _Choices:
                 ranks.pop(choice, None)  # an equal mesh may have other names
                 ranks[choice] = rank
         return [(choice, ranks[choice][0]) for choice in sorted(ranks, key=ranks.__getitem__)]
+
+    def _refuse_too_much_state(self) -> None:
+        devices = self._cluster.machines * self._cluster.devices
+        if (each := self._profile.state / devices) > self._memory:
+            weights, state = self._profile.weights, self._profile.state - self._profile.weights
+            raise CompileError(
+                f"no plan fits in {self._memory:,.0f} bytes a rank: {spell_bytes(weights)} of weights and "
+                f"{spell_bytes(state)} of state take {spell_bytes(each)} on each of {devices} devices"
+            )
+
+    @property
+    def _memory(self) -> float:
+        return min(filter(None, [self._options.memory, self._cluster.memory]), default=math.inf)
 
     def residency(self, choice: Choice) -> Residency | None:
         """How a choice best holds its weights. It follows from the choice alone, so that the options that
@@ -139,7 +155,7 @@ class _Choices:
 
     def _on_given_stages(self) -> list[Choice]:
         options, counts = self._options, [n for n in divisors(self._rows) if n <= self._most_trips]
-        wanted = [len(self._meshes) * factor for factor in (4, 8, 2, 1) if self._meshes]
+        wanted = [len(self._meshes) * factor for factor in (4, 8, 2, 1) if self._meshes and options.schedule]
         nearest = [min(counts, key=lambda count: abs(math.log(count / each))) for each in wanted] or [1]
         return [
             Choice(None, options.stages or 1, count, options.schedule or Schedule())
@@ -164,8 +180,7 @@ class _Choices:
         return Profile(self._program, self._rows, self._cost)
 
     def _estimate(self, division: Division) -> Estimate:
-        memory = min(filter(None, [self._options.memory, self._cluster.memory]), default=math.inf)
-        return Formula(self._profile, self._cluster, self._cost, memory, division).estimate()
+        return Formula(self._profile, self._cluster, self._cost, self._memory, division).estimate()
 
     def _divisions(self) -> Iterator[Division]:
         options, mesh = self._options, next(iter(self._meshes), None)

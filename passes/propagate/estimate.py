@@ -1,4 +1,4 @@
-"""A closed formula for the time of a step under each way to use a cluster. It only ranks them for planning."""
+"""A closed formula for the time of a step under each way to use a cluster. It only ranks them."""
 
 import math
 from dataclasses import dataclass

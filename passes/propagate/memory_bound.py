@@ -29,7 +29,7 @@ MOST_ANNOTATIONS = 200
 ANNOTATION_BUDGET = 100_000
 """How many ops may be planned, over all the plain annotations that are tried."""
 SPARE_EFFORT = 1 / 5
-"""The share of both limits that is spent when a plan fits already, or none is within `NEAR` times the bound."""
+"""The share of both limits that is spent when a plan fits, or none is within `NEAR` times the bound."""
 NEAR = 1.5
 
 _Spread = tuple[int | None, ...]
@@ -50,6 +50,7 @@ def best_plan(program: Block, options: Options) -> Plan:
         return planner.quickest()
     is_small = len(program.nodes) <= SMALL_PROGRAM
     found = _Found(options.memory, NEAREST if is_small else 1)
+    is_weighed = has_loop or options.cost.overlap or may_train(program.nodes)
     plain = planner.quickest() if is_small or not (has_loop or options.cost.overlap) else None
     if (
         plain
@@ -58,10 +59,10 @@ def best_plan(program: Block, options: Options) -> Plan:
         and not (plain.has_recomputed or options.cost.overlap)
     ):
         return plain
-    if has_loop or options.cost.overlap or may_train(program.nodes):
+    if is_weighed:
         weigh_weights(planner, found.offer, lambda: found.fitting)
     is_tight = found.fitting is None or (is_small and found.fitting.has_recomputed and not options.cluster)
-    if is_tight and options.memory is not None and (is_small or not (options.auto and options.cluster)):
+    if is_tight and options.memory is not None and (is_small or not may_train(program.nodes)):
         unbounded = (plain or planner.quickest()).with_settings({MEMORY: None})
         _raise_prices(planner, found, unbounded)
         if options.auto and not (has_loop or options.pipeline):

@@ -56,7 +56,7 @@ class Planner:
         return plan
 
     def _bucket(self) -> int | None:
-        """The most bytes to fuse where traffic overlaps work. A larger bucket would start too late to hide."""
+        """The most bytes to fuse where traffic overlaps work. More would start too late to hide."""
         if not self.options.cost.overlap:
             return None
         mesh = self.sharding.assignment.default

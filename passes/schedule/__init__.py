@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
@@ -85,7 +85,7 @@ class Scheduler:
         return Meter(self._boxed, self._cost)
 
     @cached_property
-    def _phases(self) -> list[Phase]:
+    def _phases(self) -> Sequence[Phase]:
         return opened(self._boxed)
 
     @property

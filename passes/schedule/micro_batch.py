@@ -76,8 +76,9 @@ def micro_batch(program: Block, count: int, rows: Rows | None) -> Block:
             body = _Body(rows, {"rows": rows.count, "of": count, "first": first}, wanted, totals)
             phases += [Phase([body.nodes], stop - first), Phase([[]])]
             totals = body.totals
-    if rows.count == DYNAMIC and len(body.taken) > 1:  # a size of 1 would broadcast, and could not be cut
-        values, dims = zip(*body.taken)
+    batches = dict.fromkeys([(rows.seed, rows.dim), *body.taken])
+    if rows.count == DYNAMIC and len(batches) > 1:  # a size of 1 would broadcast, and could not be cut
+        values, dims = zip(*batches)
         before.append(Node("prim.same_size", values, [], {"dims": dims}))
     ending = NodeBuilder()
     for value, total in totals.items():

@@ -110,7 +110,7 @@ class _Scheduler:
         self._arrived, self._largest = list(itertools.accumulate(arriving)), max(arriving)
         self._work: list[int] = []
         self._traffic: list[int] = []
-        """Heaps of the nodes that are ready: those that wait their turn, and those that go as soon as they may."""
+        """Heaps of the nodes that are ready: those that wait their turn, and those that go at once."""
         self._flights: dict[int, Flight] = {}
         self._landed: set[int] = set()
         self._early: dict[int, int] = {}
@@ -129,7 +129,7 @@ class _Scheduler:
             self._land()
 
     def _feeders(self) -> tuple[list[bool], list[bool]]:
-        """Which nodes are steps or only prepare one, as a weight's cast does; and which need no other work."""
+        """Which nodes are steps or only prepare one, as a weight's cast does; and which need no work."""
         feeds, is_given = [], list[bool]()
         for at, (before, after) in enumerate(zip(self._before, self._after)):
             feeds.append(
@@ -233,7 +233,7 @@ class _Scheduler:
                 self._offer(after)
 
     def _land(self) -> None:
-        """Offer the waits of the transfers that have ended. One waits in its turn, unless more traffic follows."""
+        """Offer the waits of the transfers that have ended. Each has its turn, unless traffic follows."""
         for link in self._links.values() if self._flights else ():
             link.advance(self._clock)
         for at in [at for at, flight in self._flights.items() if flight.end <= self._clock]:

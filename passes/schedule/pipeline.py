@@ -42,8 +42,8 @@ def in_flight(step: Node, meter: Meter) -> tuple[Node, Node]:
 
 
 def pipelined(phase: Phase, meter: Meter, schedule: Schedule) -> Phase:
-    """A loop in which stages work on different micro-batches at once. All ranks keep to one order of the tasks,
-    in which each follows those that it needs, so none can wait for another in a cycle."""
+    """A loop in which stages work on different micro-batches at once. All ranks keep to one order of the
+    tasks, in which each follows those that it needs, so none can wait for another in a cycle."""
     meshes = list(dict.fromkeys(meter.meshes(node)[-1] for node in phase.nodes() if node.operands))
     if not phase.trips or phase.order or len(meshes) < 2:
         return phase
@@ -96,10 +96,10 @@ class _Cutter:
         self._latest = defaultdict[Mesh, int](int)
         self._maker: dict[Value, _Task] = {}
         self._unplaced: dict[Value, Node] = {}
-        """Values that need nothing of the micro-batch but its rows. They are made by their first user's task."""
+        """Values that need nothing of the micro-batch but its rows. Their first user's task makes them."""
         self._waiting = defaultdict[Mesh, list[Node]](list)
-        """The nodes with which the program comes back to a mesh, such as reshards of saved values. They go with
-        what follows them, and not with the task that the mesh last had."""
+        """The nodes with which the program comes back to a mesh, such as reshards of saved values. They go
+        with what follows them, and not with the task that the mesh last had."""
         varying, current = set[Value](), None
         for node in nodes:
             meshes, results = meter.meshes(node), leaves(node.results)
@@ -170,7 +170,7 @@ def _deferring(tasks: Sequence[_Task], meter: Meter) -> list[_Task]:
 
 
 def _parted(nodes: Sequence[Node], awaited: set[Value]) -> tuple[list[Node], list[Node]]:
-    """The nodes that lead to an awaited value, and the others. An op that does both is parted if it can be."""
+    """The nodes that lead to an awaited value, and the others. An op that does both may be parted."""
     urgent, later = list[Node](), list[Node]()
     for node in reversed(nodes):
         made = [at for at, slot in enumerate(node.results) if slot is not None]

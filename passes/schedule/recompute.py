@@ -68,8 +68,8 @@ class _Remaking:
         self._copies: dict[Value, tuple[Value, int]] = {}
         """The latest copy of each value, and the task that made it."""
         self.phase = replace(phase, tasks=[[] for _ in phase.tasks])
-        for at, task in enumerate(phase.tasks):
-            for node in task:
+        for at, nodes in enumerate(phase.tasks):
+            for node in nodes:
                 self._add(node, at)
                 self._gone.update(ending.get(node, ()))
 
@@ -140,8 +140,8 @@ class _Recipe(NamedTuple):
     """A way to make a value again: the dead values that are made on the way, and those kept for it."""
 
     seconds: float
-    remade: tuple[Value, ...]
-    kept: tuple[Value, ...]
+    remade: list[Value]
+    kept: list[Value]
 
 
 class _Knapsack:
@@ -260,7 +260,7 @@ class _Knapsack:
     def _recipe(self, value: Value, at: int, price: float) -> _Recipe | None:
         """The best way to make a value at a position, where a byte that is kept costs `price` seconds."""
         node = self._maker[value]
-        seconds, remade, kept = 0.0 if node in self._repeated else self._seconds(node), (value,), ()
+        seconds, remade, kept = 0.0 if node in self._repeated else self._seconds(node), [value], list[Value]()
         for operand in dict.fromkeys(leaves(node.operands)):
             if self._overwritten_at.get(operand, at) < at:
                 return None
@@ -276,7 +276,7 @@ class _Knapsack:
             if deeper and deeper.seconds + price * sum(map(self._size, set(deeper.kept))) <= price * size:
                 seconds, remade, kept = seconds + deeper.seconds, remade + deeper.remade, kept + deeper.kept
             else:
-                kept += (operand,)
+                kept.append(operand)
         return _Recipe(seconds, remade, kept)
 
     def _join(self, value: Value, recipe: _Recipe, most: int) -> bool:

@@ -1,4 +1,4 @@
-"""Orders nodes for memory: weights are gathered where they are used, and gradients reduced as they are made."""
+"""Orders nodes for memory: weights are gathered where they are used, and gradients reduced at once."""
 
 import heapq
 from collections import Counter
@@ -19,7 +19,7 @@ CHAIN = 4
 
 
 def gathers_of(phases: Sequence[Phase], meter: Meter) -> dict[Node, float]:
-    """The gathers of weights that stand before the loops over micro-batches, each with its link's bandwidth."""
+    """The gathers of weights before the loops over micro-batches, each with its link's bandwidth."""
     if len(phases) == 1:
         return {}
     weights = Flow([node for phase in phases for node in phase.nodes()]).weight_of

@@ -1,5 +1,6 @@
 """Finds the ops that can run on any few rows of the batch at a time, from their rules alone."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -105,7 +106,7 @@ class Rows:
                 self._dims[value] = dim
 
     def _repeats_itself(self, node: Node) -> bool:
-        """Whether a node works on what every micro-batch gives alike, such as the size of another dimension."""
+        """Whether a node works on what every micro-batch gives alike, such as another dimension's size."""
         entry, read = lookup(node.name), leaves(node.operands)
         if entry is None or entry.is_random(node.attrs) or self._streamed.isdisjoint(read):
             return False
@@ -129,17 +130,19 @@ class Rows:
 
     def _guess_rows(self, node: Node, dims: Sequence[int | None]) -> None:
         """After an op that couples them, the rows are taken to be where they were. Any cut is right."""
-        for operand, dim in zip(leaves(node.operands), dims):
-            for value in leaves(node.results) if dim is not None else ():
-                if value.shape[dim : dim + 1] == operand.shape[dim : dim + 1] and self.count != DYNAMIC:
-                    self._dims.setdefault(value, dim)
+        for (operand, dim), value in itertools.product(
+            zip(leaves(node.operands), dims), leaves(node.results)
+        ):
+            if dim is not None and value.shape[dim : dim + 1] == (operand.shape[dim],) != (DYNAMIC,):
+                self._dims.setdefault(value, dim)
 
     def _without_false_reads(self, node: Node) -> Node:
         """A node that does not wait for a sum over the batch, such as the loss, that it would not read."""
         entry = lookup(node.name)
         if entry is None or not self._level:
             return node
-        if entry.gives_extent and self._dims.get(leaves(node.operands)[0]) == node.attrs["dim"]:
+        measures = entry.gives_extent and self._dims.get(leaves(node.operands)[0]) == node.attrs["dim"]
+        if measures and self.count == DYNAMIC:  # a guard holds all dynamic batches to one size
             return replace(node, operands=[self.seed], attrs={**node.attrs, "dim": self.dim})
         if not (entry.shape_only or entry.reads):
             return node

@@ -114,7 +114,7 @@ class Holdings:
     def _shared(
         self, made: list[tuple[int, int, Node, Usage, list[Value]]], last: dict[Value, int]
     ) -> list[Buffer]:
-        """The buffers, once each view and each result that takes an operand's place has joined its operand."""
+        """The buffers, in which a view or an in-place result shares that of its operand."""
         buffers: list[Buffer] = []
         place: dict[Value, int] = {}
         for first, at, node, usage, results in made:
@@ -163,7 +163,7 @@ class Holdings:
         crests = []
         for phase, starts in zip(phases, self.starts):
             entry = before[starts].tolist()
-            fullest = [(-(2**63), (0,))] * len(phase.tasks)
+            fullest: list[tuple[int, tuple[int, ...]]] = [(-1, ())] * len(phase.tasks)
             live, done = entry[0], [0] * len(phase.tasks)
             for task, _ in phase.runs():
                 if starts[task] < starts[task + 1]:

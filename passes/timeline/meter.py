@@ -178,8 +178,8 @@ class Meter:
         if node.name == STEP:
             return self._step(node, rank, sizes)
         if node.name == RESHARD:  # before boxing, which tells the links apart
-            ends = [layout_of(value, node) for value in leaves([*node.operands, *node.results])]
-            return Usage(0, plan_reshard(leaves(node.results)[0].tensor, *ends, self.cost).seconds, sizes)
+            old, new = (layout_of(value, node) for value in leaves([*node.operands, *node.results]))
+            return Usage(0, plan_reshard(leaves(node.results)[0].tensor, old, new, self.cost).seconds, sizes)
         if node.name in _SHOWING:
             return Usage(0, 0.0, sizes, is_view=True)
         if node.name in INPUT_NAMES or node.blocks:
