@@ -13,7 +13,7 @@ from distir.torch import internals
 from distir.torch.team import Team
 
 _ACCELERATOR_SCALE = 8
-"""An accelerator's matrices have sides so many times longer, or only its launches would be timed."""
+"""An accelerator's vectors and matrices are so many times longer, or only its launches would be timed."""
 
 
 def measured(team: Team) -> Machines:
@@ -29,9 +29,9 @@ def measured(team: Team) -> Machines:
         found,
         flops=found.flops * scale**3,
         memory=torch.get_device_module(team.device).get_device_properties(team.device).total_memory,
-        memory_bandwidth=found.memory_bandwidth * scale**2,
-        intra=found.intra * scale**2,
-        inter=found.intra * scale**2,
+        memory_bandwidth=found.memory_bandwidth * scale,
+        intra=found.intra * scale,
+        inter=found.intra * scale,
         overlap=True,
     )
 
@@ -45,11 +45,11 @@ class _Probes:
         return self._trial(lambda: torch.ops.aten.mm.default(x, x), count)
 
     def sums(self, elements: int, count: int) -> Trial:
-        x, y = torch.ones(2, elements * self._scale**2, device=self._team.device)
+        x, y = torch.ones(2, elements * self._scale, device=self._team.device)
         return self._trial(lambda: torch.ops.aten.add.Tensor(x, y), count)
 
     def all_reduces(self, elements: int, count: int) -> Trial:
-        x, ops = torch.ones(elements * self._scale**2, device=self._team.device), internals.collectives
+        x, ops = torch.ones(elements * self._scale, device=self._team.device), internals.collectives
         group = self._team.group_name(self._team.mesh.ids)
         return self._trial(lambda: ops.wait_tensor(ops.all_reduce(x, "sum", group)), count)
 
