@@ -3,11 +3,12 @@
 python benchmarks/published.py [fit | megatron | torchtitan]
 
 `fit` finds two rates of the `a100` preset from the 22B and 175B runs alone, by least squares on the relative
-errors. It plans each run once, and times its schedule under each guess. `megatron` compiles all eight runs with
-the preset as it stands, and checks in the ranks' programs that the plans are Megatron's. `torchtitan` does the
-runs of Llama 3.1 8B without float8. With no argument, all three run.
+errors. It plans each run once, and times its schedule under each guess. `megatron` compiles all eight with
+the preset as it stands, and checks in the ranks' programs that the plans are Megatron's. `torchtitan` does
+the runs of Llama 3.1 8B without float8. With no argument, all three run.
 
-The times are from Korthikanti et al., arXiv 2205.05198, Table 5, and from torchtitan's benchmarks of December 2024.
+The times are from Korthikanti et al., arXiv 2205.05198, Table 5, and from torchtitan's benchmarks of
+December 2024.
 """
 
 import itertools

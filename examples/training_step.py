@@ -37,7 +37,7 @@ class Step:
         return self.b.multi(name, *operands, **attrs, **self.marks)
 
     def record(self, results, operands, name, *saved, after=(), **attrs):
-        """Notes that the op `name`, given `saved`, the results' gradients and `after`, gives the operands'."""
+        """Notes that the op `name` gives the operands' gradients, from `saved`, the results' and `after`."""
         self.tape.append(
             (results, operands, lambda *grads: self.b.multi(name, *saved, *grads, *after, **attrs))
         )
