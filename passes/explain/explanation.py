@@ -80,7 +80,7 @@ class Collective(NamedTuple):
 
 
 class Op(NamedTuple):
-    """One node of the propagated program in each layer, `depth` blocks deep, and the op that it stems from."""
+    """One node of the propagated program in each layer, `depth` blocks deep, and its source op."""
 
     nodes: list[Node]
     depth: int

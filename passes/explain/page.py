@@ -37,7 +37,7 @@ class _Album:
         self.kept: dict[tuple[Tensor, Layout], tuple[int, str]] = {}
 
     def of(self, move: Move) -> Iterator[tuple[str, Layout, str]]:
-        """A tensor before and after a collective. Where there are several groups, the first stands for all."""
+        """A tensor before and after a collective. Of several groups, the first stands for all."""
         for caption, layout in ("before", move.step.source), ("after", move.step.target):
             tensor, title = move.tensor, ""
             if move.route.axes and len(groups := move.route.groups()) > 1:

@@ -70,7 +70,7 @@ class Roles:
             self.parts.update(dict.fromkeys(_made(node), part))
 
     def _loss(self) -> list[Node]:
-        """The nodes after the last weight that lead to an output, with no gradient op or weight on the way."""
+        """The nodes after the last weight that lead to an output, past no gradient op or weight."""
         flow, plain, backward = self._flow, list[Node](), set[Value]()
         for node in flow.later:
             entry = lookup(node.name)

@@ -187,7 +187,7 @@ def schedule(explanation: Explanation) -> str:
 
 
 def spending(track: Track, explanation: Explanation) -> str:
-    """The shares of the plan's time in which some ranks work, wait for collectives, and have nothing to do."""
+    """The shares of the plan's time in which some ranks work, wait for collectives, and are idle."""
     work = share(track.lane.work_seconds, explanation)
     waiting = share(track.lane.traffic_seconds, explanation)
     said, idle = f"{percent(work)} working, {percent(waiting)} waiting", round(1 - work - waiting, 9)
@@ -328,7 +328,8 @@ def story(move: Move, explanation: Explanation) -> list[Line]:
 
 def _alternative(other: Alternative, grid: Mesh, explanation: Explanation) -> str:
     plan, report = explanation.plan, other.report
-    avoided = f"{'reducing' if other.is_reduction else 'gathering'} {other.tensors} over {_axes(grid, [other.axis])}"
+    verb = "reducing" if other.is_reduction else "gathering"
+    avoided = f"{verb} {other.tensors} over {_axes(grid, [other.axis])}"
     said = (
         f"a plan that avoids {avoided} takes {duration(report.seconds)} against "
         f"{duration(plan.report.seconds)}, with {plural(report.collectives, 'collective')}"

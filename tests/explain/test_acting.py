@@ -2,6 +2,7 @@
 
 import random
 from functools import cache
+from pathlib import Path
 
 import pytest
 from random_steps import random_step
@@ -77,6 +78,44 @@ def test_weights_that_force_one_sum_together_are_not_blamed_alone():
     )
     assert [each.kind for each in collectives(left="R", right="S[0]")] == ["all_reduce"]
     assert not collectives(left="R", right="R")
+
+
+def test_a_later_need_is_named_only_if_it_decides():
+    def collectives(*outputs, **placements):
+        b = distir.Builder()
+        hidden = b.op("tanh", b.input("x", [512, 512]))
+        for name in outputs:
+            b.fetch(name, b.op("exp", hidden))
+        module = distir.annotate(b.module(), distir.Mesh([0, 1]), {"x": "P"} | placements)
+        found = distir.explain(distir.partition(module)).collectives
+        return [(each.kind, each.moves[0].reasons[1].force) for each in found]
+
+    assert collectives("y") == [("all_reduce", CauseKind.FETCH)]
+    assert collectives("y", y="S[0]")[0][0] == "reduce_scatter"
+    assert collectives("y", "z") == [("all_reduce", CauseKind.SEARCH)]
+    assert collectives("y", "z", y="S[0]")[0][0] == "all_reduce"
+
+
+def test_an_annotation_that_the_search_would_follow_anyway_is_not_blamed():
+    def gather(x):
+        mesh, module = (
+            distir.parse_mesh("dp=2,tp=4"),
+            distir.load(Path(__file__).parents[2] / "examples/mlp.pir"),
+        )
+        found = distir.explain(
+            distir.partition(distir.annotate(module, mesh, {"x": x, "w1": "R, S[1]"}))
+        ).collectives
+        return next(each.moves[0] for each in found if each.kind == "all_gather")
+
+    before = gather("S[0], R").reasons[0]
+    assert (before.force, before.site.name) == (CauseKind.SEARCH, "x")
+    assert gather("R, R").step == gather("S[0], R").step
+
+
+def test_a_reason_says_so_if_the_effort_ran_out(mlp, monkeypatch):
+    monkeypatch.setattr("distir.passes.explain.trials.EFFORT", 0)
+    text = str(distir.explain(distir.partition(mlp(layers=2))))
+    assert "input l0_down is annotated [R, S[0]]; the nearest cause, not tested" in text
 
 
 def acted_on(seed):

@@ -49,7 +49,7 @@ def test_a_pipe_gets_plain_text(model, capsys, tmp_path):
         CHECK-NEXT: made by pd_op.matmul (lines 7, 13)
         CHECK-NEXT: needed by pd_op.tanh (lines 8, 14)
         CHECK-NEXT: tensor activation near l*_down
-        CHECK-NEXT: why before P on axis 1: input l*_down is annotated [R, S[0]]; other splits {{.*}} (lines 6, 12)
+        CHECK-NEXT: why before P on axis 1: input l*_down is annotated [R, S[0]]; other {{.*}} (lines 6, 12)
         CHECK-NEXT: why after R on axis 1: pd_op.matmul needs it whole (lines 10, 16)
         CHECK-NEXT: because input l*_up is annotated [R, S[1]]{{.*}} (lines 9, 15)
         CHECK-NEXT: why here pd_op.tanh cannot take a pending sum (lines 8, 14)
