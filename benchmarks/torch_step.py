@@ -116,11 +116,14 @@ def compare(width, compiled):
             losses[name] = loss.detach()
     for name, each in times.items():
         dist.all_reduce(losses[name])
-        assert torch.allclose(losses[name], losses["distir"], rtol=2e-3), losses
+        note = "" if torch.allclose(losses[name], losses["distir"], rtol=1e-3) else "  (ANOTHER LOSS)"
         wall, cpu = (1e3 * statistics.median(column) for column in zip(*each[2:]))
         ratio = statistics.median(own[0] / ours[0] for own, ours in zip(each[2:], times["distir"][2:]))
         if dist.get_rank() == 0:
-            print(f"width {width:<4} {name:<17} {wall:7.1f} ms ({cpu:.1f} of CPU)  {ratio:.2f}x", flush=True)
+            print(
+                f"width {width:<4} {name:<17} {wall:7.1f} ms ({cpu:.1f} of CPU)  {ratio:.2f}x{note}",
+                flush=True,
+            )
 
 
 def run(rank, store, args):

@@ -249,7 +249,7 @@ def test_a_mesh_of_some_of_the_ranks():
 @pytest.mark.parametrize("by_method", [False, True])
 @on_ranks
 def test_the_graphs_pass_through_torch_compile(by_method):
-    (many, one), seen = pair(layers=0), []
+    (many, one), seen = pair({"ids": "S[0], R", "embed.weight": "R, S[0]"}, layers=0), []
 
     def backend(graph, inputs):
         seen.append(graph)

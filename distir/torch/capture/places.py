@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-import distir
+from distir import errors
 from distir.errors import Location
 
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(distir.__file__) + os.sep,
+    os.path.dirname(errors.__file__) + os.sep,
     os.path.dirname(os.__file__) + os.sep + "contextlib",
 )
 
