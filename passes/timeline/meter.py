@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distir.graph.nodes import (
+    ACCUMULATE,
     ASYNC,
     FROM_LOCAL,
     INPUT_NAMES,
@@ -194,6 +195,8 @@ class Meter:
         call, values, spliced = call_of(local), leaves([*local.operands, *local.results]), split_splice(node)
         rule = None if spliced else rule_of(call)  # a splice copies its rows, wherever they come from
         moved = sum(value.tensor.nbytes for value in compress(values, touched(local, rule)))
+        if node.name == ACCUMULATE and len(values) == 2:  # the total so far is read too
+            moved += values[1].tensor.nbytes
         flops, transfer = flops_of(call, rule), None
         if spliced and spliced.communicates:
             traffic, link = spliced.traffic(), spliced.channel(self.cost)
