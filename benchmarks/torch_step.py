@@ -130,6 +130,7 @@ def run(rank, store, args):
     dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
     for width in args.width:
         compare(width, args.compiled)
+    dist.barrier()  # gloo aborts a process that exits while its threads still hold tensors
     dist.destroy_process_group()
 
 

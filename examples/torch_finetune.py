@@ -99,6 +99,7 @@ def main():
         alone = on_one_device(folder, batches) if args.compare else None
         for step, loss in losses.items():
             print(f"step {step}: loss {loss:.5f}" + (f", on one device {alone[step]:.5f}" if alone else ""))
+    dist.barrier()
     dist.destroy_process_group()
 
 
