@@ -38,8 +38,8 @@ MOST_STOLEN = 0.03
 DATA, ALONE = ("x", "ids", "labels"), "one rank"
 
 
-def mlp(step, width, layers=8, batch=2048):
-    x = step.b.input("x", [batch, width])
+def mlp(step, width, layers=8):
+    x = step.b.input("x", [2**21 // width // 16 * 16, width])
     for layer in range(layers - 1):
         x = step.apply("gelu", step.linear(f"l{layer}", x, width), approximate=True)
     return step.finish(step.linear("head", x, width))
