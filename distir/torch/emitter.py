@@ -104,7 +104,7 @@ class Emitter(internals.TorchDispatchMode):
             return self.node_of(given) if isinstance(given, Tensor) else given
 
         args, kwargs = fx.node.map_aggregate((tuple(args), dict(kwargs)), argument)
-        bind(made, self.graph.call_function(op, args, kwargs))  # type: ignore[arg-type]
+        bind(made, self.graph.call_function(op, args, kwargs))
         return made
 
     def emit(self, nodes: Iterable[Node]) -> None:
