@@ -10,7 +10,7 @@ demo: $(VENV)/.core
 	$(BIN)/distir check examples/transformer.pir
 
 test: $(VENV)/.test
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.lint $(VENV)/.test $(VENV)/.torch
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ from distir.graph.nodes import (
     PARAMETER,
     Node,
     Value,
+    ancestors,
     leaves,
     port,
     uses,
@@ -60,6 +61,19 @@ class Flow:
         """The weights' gradients, and all that the update makes of them."""
         self.update: set[Node] = set()
         self._find_update()
+
+    def up_to_losses(self) -> set[Node]:
+        """The forward pass, with what follows it on the way to a scalar output that no gradient enters."""
+        shapes, of_gradients = {_sizes(value) for value in self.weights if _is_large(value)}, set[Value]()
+        for node in self.later:
+            is_made = not of_gradients.isdisjoint(uses(node))
+            results = leaves(node.results)
+            of_gradients.update(
+                v for v in results if is_made or (v in self.gradients and _sizes(v) in shapes)
+            )
+        ends = (value for node in self.later if node.name in OUTPUT_NAMES for value in uses(node))
+        losses = [value for value in ends if not _is_large(value) and value not in of_gradients]
+        return {*self.forward, *ancestors(self.later, losses)}
 
     def _follow_data(self, nodes: Sequence[Node]) -> None:
         met, undecided, first = set[Value](), list[Node](), 0

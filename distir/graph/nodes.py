@@ -190,6 +190,16 @@ def pruned(nodes: Sequence[Node], wanted: Iterable[Value], removable: Callable[[
     return kept[::-1]
 
 
+def ancestors(nodes: Sequence[Node], wanted: Iterable[Value]) -> set[Node]:
+    """Those of `nodes` that some values are made from."""
+    live, found = set(wanted), set()
+    for node in reversed(nodes):
+        if not live.isdisjoint(leaves(node.results)):
+            live.update(uses(node))
+            found.add(node)
+    return found
+
+
 def is_constant(node: Node) -> bool:
     """Whether a node makes a small constant, which each mesh that needs it makes for itself."""
     if len(node.results) != 1 or not isinstance(result := node.results[0], Value):

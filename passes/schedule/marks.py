@@ -8,7 +8,8 @@ from distir.graph.phases import Phase
 from ..flow import Flow
 from ..layers import boundaries, forward_layers, narrowest
 from ..timeline.meter import Meter
-from .recompute import Drops, can_repeat
+from .knapsack import Drops
+from .moving import can_repeat
 
 SLIGHT = 1 / 16
 """An op is not repeated for a statistic or a key that is under this share of its results that are kept."""
@@ -27,7 +28,7 @@ def marked_drops(phases: Sequence[Phase], meter: Meter, every_layer: bool) -> Dr
     }
     if every_layer:
         regions = forward_layers(flow, narrowest(boundaries(flow, meter.size)))
-    forward = set(flow.forward)
+    forward = flow.up_to_losses()
     for phase in phases:
         users: dict[Value, list[Node]] = {}
         for node in phase.nodes():

@@ -1,11 +1,16 @@
-"""What limits the moving of nodes within a task: their effects, and what each must come after."""
+"""What limits the moving and the copying of nodes: their effects, and what each must come after."""
 
 from collections.abc import Sequence
 
-from distir.graph.nodes import INPUT_NAMES, Node, Value, leaves, uses
+from distir.graph.nodes import ACCUMULATE, COLLECT, INPUT_NAMES, Node, Value, leaves, uses
 from distir.graph.phases import Phase
 
 from ..timeline.meter import Meter
+
+
+def can_repeat(node: Node, meter: Meter) -> bool:
+    """Whether a copy of a node may run later. A random op's copy draws the same numbers."""
+    return meter.is_pure(node) and node.name not in (ACCUMULATE, COLLECT) and not meter.replacements(node)
 
 
 def predecessors(nodes: Sequence[Node], meter: Meter) -> list[set[int]]:

@@ -12,7 +12,7 @@ from distir.ops.registry import lookup
 
 from ..options import ZERO_BUBBLE, Schedule
 from ..timeline.meter import Meter
-from .recompute import can_repeat
+from .moving import can_repeat
 
 WORTH_DEFERRING = 0.1
 """The share of a task that must be off the critical path for that part to become a task of its own."""

@@ -117,7 +117,7 @@ def test_a_step_on_lists_follows_paddle_and_gathers_no_weight():
         return {"loss": loss}
 
     steps = [node for node in follow(Oracle(build)).graph(0).nodes if node.name == "pd_op.adam_"]
-    assert [node.operands[0].tensor.size for node in steps] == [5, 5, 1]
+    assert sorted(node.operands[0].tensor.size for node in steps) == [1, 5, 5]  # each follows its gradient
 
 
 @pytest.mark.parametrize("case", ["AdamW", "Lamb", "RMSProp"])

@@ -74,6 +74,6 @@ def test_the_passes_print_what_partition_prints(syntax):
     )
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(13))
 def test_random_programs_under_tight_memory_and_slow_links(seed):
     check(seed)

@@ -24,10 +24,7 @@ def saved_bytes(model, given):
     return sum(saved.values())
 
 
-KEEPS_LAST_LAYER = pytest.mark.xfail(reason="the scheduler ends the forward pass at the last new weight")
-
-
-@pytest.mark.parametrize("is_tied", [False, pytest.param(True, marks=KEEPS_LAST_LAYER)])
+@pytest.mark.parametrize("is_tied", [False, True])
 @on_ranks
 def test_the_users_checkpoints_are_recomputed(is_tied):
     one, given = Decoder(2), batch(6, 32)

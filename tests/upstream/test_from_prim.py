@@ -54,6 +54,7 @@ USES = {
     "expand_dims": ([X], {"axes": (0, 2)}, X[None, :, None]),
     "squeeze": ([X[:, None]], {"axes": (1,)}, X),
     "stack": ([[X, -X]], {"axis": 1}, np.stack([X, -X], 1)),
+    "concat": ([[X, -X]], {"axis": 1}, np.concatenate([X, -X], 1)),
     "repeat": ([X], {"repeats": 2, "axis": 1}, X.repeat(2, 1)),
     "broadcast_like": ([X, ROW[None]], {"axes": (0,)}, np.broadcast_to(ROW, X.shape)),
     "stretch": ([ROW[None], np.zeros(3, np.int64)], {"dim": 0}, np.broadcast_to(ROW, X.shape)),
