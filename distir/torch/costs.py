@@ -10,6 +10,7 @@ import torch
 from distir.planning.machines import Machines
 from distir.runtime.measuring import Trial, measure
 from distir.torch import internals
+from distir.torch.products import product
 from distir.torch.team import Team
 
 _ACCELERATOR_SCALE = 8
@@ -42,7 +43,7 @@ class _Probes:
 
     def products(self, side: int, count: int) -> Trial:
         x = torch.ones(side * self._scale, side * self._scale, device=self._team.device)
-        return self._trial(lambda: torch.ops.aten.mm.default(x, x), count)
+        return self._trial(lambda: product(x, x), count)
 
     def sums(self, elements: int, count: int) -> Trial:
         x, y = torch.ones(2, elements * self._scale, device=self._team.device)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from distir.torch import internals, peepholes
+from distir.torch.products import use_onednn
 
 aten: Any = torch.ops.aten
 
@@ -29,7 +30,9 @@ class Graphs:
     backward: fx.GraphModule
 
 
-def parted(graph: fx.Graph, constants: Mapping[str, Tensor], tangents: Sequence[str]) -> Graphs:
+def parted(
+    graph: fx.Graph, constants: Mapping[str, Tensor], tangents: Sequence[str], device: torch.device
+) -> Graphs:
     """The two halves of a graph whose placeholders have their names in `meta`."""
     peepholes.simplify(graph)
     (cut,), end = graph.find_nodes(op="call_method", target=CUT), graph.output_node()
@@ -55,8 +58,8 @@ def parted(graph: fx.Graph, constants: Mapping[str, Tensor], tangents: Sequence[
     backward.call_method("clear", (box,))
     return Graphs(
         [node.meta["name"] for node in inputs],
-        _module(forward, given, first, outputs + saved, constants),
-        _module(backward, unboxed, rest, grads, constants),
+        _module(forward, given, first, outputs + saved, constants, device),
+        _module(backward, unboxed, rest, grads, constants, device),
     )
 
 
@@ -71,7 +74,7 @@ def _live(graph: fx.Graph, results: Iterable[fx.Node]) -> list[fx.Node]:
 
 def _module(
     graph: fx.Graph, copies: dict[fx.Node, fx.Node], nodes: Sequence[fx.Node], results: Sequence[fx.Node],
-    constants: Mapping[str, Tensor],
+    constants: Mapping[str, Tensor], device: torch.device,
 ) -> fx.GraphModule:  # fmt: skip
     """A module of these nodes, after those that `copies` already has in `graph`."""
 
@@ -86,6 +89,7 @@ def _module(
         copy_of(node)
     graph.output(tuple(map(copy_of, results)))
     peepholes.fuse_and_overwrite(graph)
+    use_onednn(graph, device)
     for node in graph.nodes:
         node.meta = {}
     used = (str(node.target) for node in graph.find_nodes(op="get_attr"))

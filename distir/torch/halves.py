@@ -88,7 +88,7 @@ class RankProgram:
                 with emitter:
                     grads = [(grad * tangent).to(grad.dtype) for grad in grads]
             emitter.graph.output(list(map(emitter.node_of, grads)))
-            return parted(emitter.graph, emitter.constants, ends.tangents)
+            return parted(emitter.graph, emitter.constants, ends.tangents, self.device)
 
     def _emit(self, emitter: Emitter, nodes: Sequence[Node], found: dict[str, Tensor]) -> None:
         for node in nodes:

@@ -29,6 +29,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 __all__ = ["DTensorSpec", "FakeTensor", "OpOverload", "TorchDispatchMode", "pytree"]
 
 collectives: Any = torch.ops._c10d_functional
+onednn_linear: Any = getattr(getattr(torch.ops.mkldnn, "_linear_pointwise", None), "default", None)
+"""`x @ weight.T + bias` and an activation. Builds without oneDNN lack it."""
 DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
 """What a fake tensor raises when it is asked for its elements."""
 
