@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from distir.convert.from_xdsl import read
 from distir.convert.to_xdsl import rewrite
 from distir.errors import CompileError
-from distir.graph.nodes import Block, port
+from distir.graph.nodes import MICRO_BATCHES, Block, port
 
 from ..canonicalize import canonicalize
 from ..canonicalize.merged_dims import parted_forms
@@ -59,7 +59,8 @@ def _plan_of(
     plan = _quickest_form(
         cut, replace(options, pipeline=pipeline, schedule=choice.schedule, residency=residency)
     )
-    plan.source, plan.choice = program, choice
+    trips = sum(node.attrs["trips"] for node in cut.nodes if node.name == MICRO_BATCHES)
+    plan.source, plan.choice = program, choice._replace(micro_batches=trips or 1)
     return plan
 
 

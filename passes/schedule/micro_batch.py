@@ -16,7 +16,7 @@ from distir.graph.nodes import (
     INPUT_NAMES,
     MICRO_BATCH,
     MICRO_BATCHES,
-    TO_LOCAL,
+    VIEWING,
     Block,
     Node,
     Value,
@@ -43,7 +43,7 @@ MOST_SEEDS = 4
 def batch_of(program: Block) -> Rows | None:
     """The rows along which most of a canonical program's work can be cut, if there are any."""
     names = {node.name for node in program.walk()}
-    if names & {TO_LOCAL, MICRO_BATCHES} or any(entry.stateful for entry in filter(None, map(lookup, names))):
+    if names & {*VIEWING, MICRO_BATCHES} or any(entry.stateful for entry in filter(None, map(lookup, names))):
         return None
     data = Flow(program.nodes).data
     met = {value: None for node in program.nodes for value in uses(node) if value in data}

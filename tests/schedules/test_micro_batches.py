@@ -117,3 +117,10 @@ def test_stages_are_cut_from_one_mesh():
     module = distir.annotate(distir.annotate(mlp_module(8, 4, 6), PAIR, {"w1": "R"}), [2, 3], {"w2": "R"})
     with pytest.raises(CompileError, match="stages are cut from one mesh, but the program has 2"):
         distir.partition(module, stages=2)
+
+
+def test_the_choice_says_how_many_micro_batches_there_really_are():
+    assert cut(perceptron(rows=3)[0], 8).choice.micro_batches == 3
+    b = distir.Builder()
+    b.output("y", b.op("softmax", b.input("x", [4]), axis=0))
+    assert cut(b.module(), 2).choice.micro_batches == 1
