@@ -55,6 +55,9 @@ class Flow:
         self.starts = [0]
         """Where in `forward` each loop over micro-batches begins. An uneven batch has two."""
         self._follow_data(nodes)
+        # An optimizer's state may be declared as parameters too, but the forward pass does not read it.
+        applied = {self.weight_of[v] for node in self.forward for v in uses(node) if v in self.weight_of}
+        self.weights = applied or self.weights
         reread = {self.weight_of[v] for node in self.later for v in uses(node) if v in self.weight_of}
         self.is_training = len(reread) > 1 or may_train(nodes)
         self.gradients: set[Value] = set()

@@ -224,7 +224,8 @@ class _Choices:
     def _choice(self, division: Division, residency: Residency) -> Choice:
         stages, replicas, width, along_sequence, trips, schedule = division
         axes = {"pp": stages, "dp": replicas, "cp" if along_sequence else "tp": width}
-        if residency is Residency.MACHINE and width == 1 and replicas % self._cluster.devices == 0:
+        spans_machines = replicas > self._cluster.devices and replicas % self._cluster.devices == 0
+        if residency is Residency.MACHINE and width == 1 and spans_machines:
             axes = {"pp": stages, "dp": replicas // self._cluster.devices, "fsdp": self._cluster.devices}
         mesh = None if self._meshes else Mesh({name: n for name, n in axes.items() if n > 1} or {"dp": 1})
         return Choice(mesh, self._options.stages or stages, trips, schedule)

@@ -1,6 +1,7 @@
 """A closed formula for the time of a step under each way to use a cluster. It only ranks them."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distir.graph.nodes import Block, Node, Value, is_constant, leaves, uses
+from distir.layout import Shape
 from distir.ops.registry import lookup
 from distir.planning.cost import Channel, CostModel
 from distir.planning.topology import Summary
@@ -62,6 +64,11 @@ class Profile:
         self.ops = len(self._seconds) - len(flow.update)
         self.weights, self.weight_count = sum(map(_bytes, flow.weights)), len(flow.weights)
         self.state = sum(map(_bytes, flow.state | flow.weights))
+        by_shape = Counter[Shape]()
+        for weight in flow.weights:
+            by_shape[weight.shape] += _bytes(weight)
+        self.weight_shape = max(sorted(by_shape), key=by_shape.__getitem__, default=())
+        """The shape that most of the weights' bytes have."""
         self.is_training = flow.is_training
         made = [value for node in flow.forward for value in leaves(node.results)]
         later = [v for node in flow.later if node not in flow.update for v in leaves(node.results)]
@@ -195,6 +202,9 @@ class Formula:
     def _gathers(self) -> tuple[float, float]:
         """The time to gather a rank's weights: on the links within a machine, and on those between."""
         (within, ranks), count = self._sharing, self.profile.weight_count / self.division.stages
+        shape = self.profile.weight_shape
+        if ranks > within and math.prod(shape) % ranks:  # two levels need shards of one size
+            return 0.0, _gathering(self.cluster.inter, self._weights, ranks, count)
         return (
             _gathering(self.cluster.intra, self._weights, within, count),
             _gathering(self.cluster.inter, self._weights / within, ranks / within, count),
@@ -240,7 +250,7 @@ class Formula:
             return math.inf
         again = profile.recomputing(room / share / self._in_flight) if profile.is_training else 0.0
         work = (profile.work + again) * share * profile.busiest(division.stages, division.schedule.chunks)[0]
-        link = self.cluster.intra if division.width <= self.cluster.devices else self.cluster.inter
+        link = self.cluster.intra if self.cluster.devices % division.width == 0 else self.cluster.inter
         moved = (
             profile.sequence_traffic if division.along_sequence else profile.tensor_traffic * division.width
         )

@@ -3,6 +3,7 @@ import shlex
 
 import pytest
 from distir.passes.box import BoxPass
+from distir.passes.flow import Flow
 from distir.passes.fuse import FusePass
 from distir.passes.lower import LowerPass
 from distir.passes.propagate import PropagatePass
@@ -13,6 +14,8 @@ from random_steps import check, perceptron
 from xdsl.context import Context
 
 import distir
+from distir.convert.from_xdsl import read
+from distir.graph.nodes import port
 
 CLUSTER = "machines=2,devices=2,flops=1e9,memory_bandwidth=1e11,intra=1e9"
 
@@ -77,3 +80,12 @@ def test_the_passes_print_what_partition_prints(syntax):
 @pytest.mark.parametrize("seed", range(13))
 def test_random_programs_under_tight_memory_and_slow_links(seed):
     check(seed)
+
+
+def test_an_optimizers_parameters_are_not_taken_for_weights():
+    b = distir.Builder()
+    x, w, velocity = b.input("x", [8, 4]), b.parameter("w", [4, 4]), b.parameter("velocity", [4, 4])
+    gradient = b.op("matmul", x, b.op("matmul", x, w), transpose_x=True)
+    b.multi("momentum_", w, gradient, velocity, b.full([1], 0.1, "float32"), None, mu=0.9)
+    program = read(b.module())
+    assert Flow(program.nodes).weights == {port(program.inputs()["w"])}
