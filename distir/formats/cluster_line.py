@@ -9,7 +9,7 @@ from distir.errors import FormatError, LayoutError
 from distir.planning.machines import Machines
 
 PRESETS: Mapping[str, Machines] = {
-    "a100": Machines(devices=8, flops=243e12, memory=80e9, memory_bandwidth=1.28e12, intra=230e9, inter=22e9),
+    "a100": Machines(devices=8, flops=277e12, memory=80e9, memory_bandwidth=1.08e12, intra=230e9, inter=22e9),
     "h100": Machines(devices=8, flops=600e12, memory=80e9, memory_bandwidth=3e12, intra=370e9, inter=45e9),
 }
 """One machine of each kind, at the rates that it sustains."""
