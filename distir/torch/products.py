@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.flop_counter import register_flop_formula
 
 from distir.torch.internals import onednn_linear
 
@@ -27,9 +28,20 @@ def suits_onednn(x: torch.Tensor, y: torch.Tensor, device: torch.device) -> bool
     return bool(is_large and is_usable and is_wide and x.dtype == y.dtype == torch.float32)
 
 
+@torch.library.custom_op("distir::product", mutates_args=())
+def _onednn_product(x: torch.Tensor, y: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """An op of its own, since Inductor takes oneDNN's only with a constant weight."""
+    made: torch.Tensor = onednn_linear(x, y.t(), bias if bias is None else bias.contiguous(), "none", [], "")
+    return made
+
+
+_onednn_product.register_fake(lambda x, y, bias: x.new_empty((x.shape[0], y.shape[1])))
+register_flop_formula(torch.ops.distir.product)(lambda x, y, *_, **__: 2 * math.prod(x) * y[1])
+
+
 def product(x: torch.Tensor, y: torch.Tensor) -> Any:
     """`x @ y`, as a rank's graph makes it."""
-    return onednn_linear(x, y.t(), None, "none", [], "") if suits_onednn(x, y, x.device) else aten.mm(x, y)
+    return _onednn_product(x, y, None) if suits_onednn(x, y, x.device) else aten.mm(x, y)
 
 
 def use_onednn(graph: fx.Graph, device: torch.device) -> None:
@@ -43,7 +55,4 @@ def use_onednn(graph: fx.Graph, device: torch.device) -> None:
         if any(each is None for each in types) or not suits_onednn(types[-2], types[-1], device):
             continue
         if all(bias.shape == types[-1].shape[1:] for bias in types[:-2]):
-            with graph.inserting_before(node):
-                weight = graph.call_function(aten.t.default, (y,))
-                bias = graph.call_function(aten.contiguous.default, (biases[0],)) if biases else None
-            node.target, node.args = onednn_linear, (x, weight, bias, "none", [], "")
+            node.target, node.args = torch.ops.distir.product.default, (x, y, *(biases or [None]))

@@ -6,6 +6,7 @@ pytest.importorskip("torch")
 
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 from torch_ranks import assert_steps_alike, calls, on_ranks, parallel, whole
 
 from distir.torch.products import product, suits_onednn
@@ -29,6 +30,12 @@ def test_operands_may_be_any_view(left, right):
     torch.testing.assert_close(product(x, y), (x.double() @ y.double()).float(), rtol=1e-4, atol=1e-3)
 
 
+def test_a_flop_counter_sees_the_product():
+    with FlopCounterMode(display=False) as counter:
+        product(torch.ones(SIDE, 256), torch.ones(256, 128))
+    assert counter.get_total_flops() == 2 * SIDE * 256 * 128
+
+
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 @on_ranks
 def test_a_step_with_large_products(backend):
@@ -41,4 +48,4 @@ def test_a_step_with_large_products(backend):
     if backend:
         many.compile(backend=backend, fullgraph=True)
     assert_steps_alike(many, one, x, loss=lambda out: whole(out).square().mean())
-    assert calls(many.graphs.forward, "mkldnn") == 2 * suits_onednn(x, x, x.device)
+    assert calls(many.graphs.forward, "distir.product") == 2 * suits_onednn(x, x, x.device)
