@@ -187,7 +187,8 @@ def main(models):
         cluster = distir.load_cluster("local")
         show(f"{spell_line(this_machine())}\n")
         show(
-            "| Model | Plan | ms | Predicted | Peak MB | Predicted | Speed-up |\n|---|---|--:|--:|--:|--:|--:|"
+            "| Model | Plan | ms | Predicted | Peak MB | Predicted | Speed-up |\n"
+            "|---|---|--:|--:|--:|--:|--:|"
         )
         for model in models:
             compare(model, cluster)

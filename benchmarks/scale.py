@@ -35,10 +35,8 @@ def report(name, shape, line):
     plan = distir.partition(module, auto=True, cluster=line)
     ratio, seconds = plan.report.seconds / floor, time.process_time() - start
     chosen = " ".join(f"{key}={value}" for key, value in plan.choice.options().items())
-    print(
-        f"{name}: {ratio:.2f}x the floor, {plan.report.peak_bytes / 1e9:.0f} GB, {seconds:.0f} CPU s; {chosen}",
-        flush=True,
-    )
+    peak = plan.report.peak_bytes / 1e9
+    print(f"{name}: {ratio:.2f}x the floor, {peak:.0f} GB, {seconds:.0f} CPU s; {chosen}", flush=True)
 
 
 if __name__ == "__main__":

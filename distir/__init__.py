@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from distir.passes.explain import explain as explain  # type: ignore[import-not-found, unused-ignore]
     from distir.planning.cost import CostModel as CostModel
     from distir.planning.reshard import plan_reshard as plan_reshard
-    from distir.runtime.local import load_cluster as load_cluster
     from distir.runtime.checkpoint import read_checkpoint as read_checkpoint
+    from distir.runtime.local import load_cluster as load_cluster
     from distir.runtime.session import Session as Session
     from distir.runtime.session import run as run
 

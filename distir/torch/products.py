@@ -23,7 +23,7 @@ def suits_onednn(x: torch.Tensor, y: torch.Tensor, device: torch.device) -> bool
     """Whether oneDNN is to multiply two matrices of these types."""
     sides = (*x.shape, y.shape[1])
     is_large = min(sides) >= _LEAST_SIDE and math.prod(sides) >= _LEAST_TERMS
-    is_usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled  # type: ignore[no-untyped-call]
+    is_usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     is_wide = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return bool(is_large and is_usable and is_wide and x.dtype == y.dtype == torch.float32)
 
