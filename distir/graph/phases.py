@@ -54,12 +54,8 @@ def opened(block: Block) -> list[Phase]:
         if node.name != MICRO_BATCHES:
             phases[-1].tasks[0].append(with_operands(node, yielded))
             continue
-        (body,), tasks = node.blocks, list[list[Node]]()
-        for inner in body.nodes:
-            if inner.name == TASK or not tasks:
-                tasks.append([])
-            if inner.name != TASK:
-                tasks[-1].append(with_operands(inner, yielded))
+        (body,) = node.blocks
+        tasks = [[with_operands(inner, yielded) for inner in task] for task in tasks_of(body)]
         yielded.update(zip(leaves(node.results), body.yields))
         phases += [Phase(tasks, node.attrs["trips"], node.attrs.get("order", ())), Phase([[]])]
     return phases

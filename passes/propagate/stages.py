@@ -14,6 +14,7 @@ from distir.planning.reshard import plan_reshard
 from ..annotate import match_names
 from ..flow import Flow
 from ..layers import Boundary, all_layers, boundaries, forward_layers, narrowest
+from ..lower.rank import meshes_of
 from ..options import Choice, Stages
 from ..timeline.meter import Meter
 
@@ -23,11 +24,7 @@ MOST_LAYERS = 1024
 
 def meshes_in(program: Block) -> list[Mesh]:
     """Every mesh that a program names."""
-    meshes = dict.fromkeys([program.mesh])
-    for node in program.walk():
-        meshes[node.mesh] = None
-        meshes.update((value.layout.mesh, None) for value in leaves(node.results) if value.layout)
-    return list(filter(None, meshes))
+    return list(dict.fromkeys(filter(None, [program.mesh, *meshes_of(program)])))
 
 
 def stages_of(program: Block, choice: Choice) -> Stages | None:
