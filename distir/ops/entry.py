@@ -68,7 +68,7 @@ class OpDef:
     echoes: Mapping[int, int] | None = None
     """Results that only repeat an operand, whose users read that operand instead."""
     own_kernel_only: bool = False
-    """Whether Paddle's kernel must not stand in: it would read an echoed operand or a by-product."""
+    """Whether Paddle's kernel must not stand in: it would read an echoed operand or a by-product, or errs."""
     dtypes: Callable[[Call], Sequence[str]] | None = None
     """The true result dtypes of an op for which Paddle declares others."""
     operand_count: int | None = None

@@ -18,7 +18,7 @@ from distir.convert.from_xdsl import read
 from distir.errors import CompileError
 from distir.formats.paddle.library import import_paddle
 from distir.formats.paddle.live import from_paddle
-from distir.graph.nodes import INPUT_NAMES, OUTPUT_NAMES, SHADOW_OUTPUT, Block, Node, port, pruned
+from distir.graph.nodes import INPUT_NAMES, OUTPUT_NAMES, SHADOW_OUTPUT, Block, Node, ancestors, port
 from distir.layout import Tensor
 from distir.paddle.precision import in_mixed_precision
 
@@ -225,11 +225,11 @@ class _Trace(ExitStack):
         main, startup = (self._graph(program) for program in (self._main, self._startup))
         main = in_mixed_precision(main, amp) if amp else main
         wanted = [node for name, node in startup.outputs().items() if name not in self._given]
-        makers = [node for node in startup.nodes if node.name not in OUTPUT_NAMES]
+        needed = ancestors(startup.nodes, map(port, wanted))
         ends = [
             Node(SHADOW_OUTPUT, [port(n)], [], {"output_name": n.attrs[OUTPUT_NAMES[n.name]]}) for n in wanted
         ]
-        return Traced(main, Block([*pruned(makers, map(port, wanted), lambda _: True), *ends]), self._given)
+        return Traced(main, Block([*filter(needed.__contains__, startup.nodes), *ends]), self._given)
 
     def _graph(self, program: Any) -> Block:
         block = read(from_paddle(program))

@@ -128,6 +128,24 @@ def test_split_ops_run_on_paddles_kernels(name, operands, attrs):
             np.testing.assert_allclose(widened(array), want[key], rtol=1e-4, atol=1e-5, strict=True)
 
 
+@pytest.mark.parametrize("name", ["cumsum", "cumsum_"])
+@pytest.mark.parametrize(("flatten", "exclusive"), [(False, False), (False, True), (True, True)])
+@pytest.mark.parametrize("layout", ["R", "S[0]"])
+def test_a_cumsum_is_right_where_paddle_would_run_it_in_place(name, flatten, exclusive, layout):
+    """Split, even an inclusive scan has an exclusive one of the ranks' totals."""
+
+    def build():
+        x = paddle.sin(paddle.static.data("x", [7]))
+        return {"y": paddle.tanh(getattr(paddle._C_ops, name)(x, 0, flatten, exclusive, False))}
+
+    x = floats(7)
+    want = np.tanh(np.sin(x).cumsum() - exclusive * np.sin(x))
+    module = Oracle(build).module
+    plan = distir.partition(distir.annotate(module, [0, 1, 2], {"x": layout, "y": layout}), SPLIT_EVERYTHING)
+    for program, kernels in (module, "paddle"), (plan, "paddle"), (on_paddle(plan), "numpy"):
+        np.testing.assert_allclose(distir.run(program, {"x": x}, kernels=kernels)["y"], want, atol=1e-6)
+
+
 def test_kinds_and_defaults_come_from_paddles_headers():
     assert attributes_of("pd_op.layer_norm_grad")["epsilon"] == ("0.a_f32", 1e-5)
     assert attributes_of("pd_op.leaky_relu")["negative_slope"].kind == "0.a_f64"

@@ -185,7 +185,8 @@ def _expand_logcumsumexp_grad(
     return dx.cast(x.dtype)
 
 
-define("cumsum", _cumsum, _cumsum_rule, expand=_expand_cumsum)
+# Paddle's exclusive form is wrong on one element, and in place, which its Executor chooses by itself.
+define("cumsum", _cumsum, _cumsum_rule, expand=_expand_cumsum, own_kernel_only=True)
 define("cumsum_grad", _cumsum_grad, gradient_rule(_cumsum_rule, "x0 g0 x1", "x0"), expand=_expand_cumsum_grad)
 define("cumprod", _cumprod, _scan_rule, expand=_expand_cumprod)
 define(

@@ -190,7 +190,7 @@ def _attention_grad(b: NodeBuilder, *operands: Any, dropout: float = 0.0) -> tup
 
 
 def _delayed(b: NodeBuilder, x: Value, dim: int, is_reversed: bool, identity: int) -> Value:
-    """What an inclusive scan makes the exclusive one of. Paddle's own goes wrong when it is run in place."""
+    """`x` one row later, whose inclusive scan is the exclusive scan of `x`. Paddle's is wrong in place."""
     size = b.extent(x, dim)
     if is_reversed:
         longer, start, stop = joined(b, x, dim, [x, (1, identity)]), 1, b.op("prim.add", size, scalar(b, 1))
@@ -207,8 +207,14 @@ def _cumsum(
     exclusive: bool = False,
     reverse: bool = False,
 ) -> Value | None:
-    if not exclusive or flatten or not x.ndim or axis.tensor.value is None:
+    if not exclusive:
         return None
+    if flatten:
+        x, axis = b.op("flatten", x, start_axis=0, stop_axis=-1), scalar(b, 0)
+    if not x.ndim:
+        return b.full((), 0, x.dtype)
+    if axis.tensor.value is None:
+        raise ValueError("it is exclusive, and its axis is known only at run time")
     x = _delayed(b, x, int(axis.tensor.value[0]) % x.ndim, reverse, 0)
     return b.op("cumsum", x, axis, flatten=False, exclusive=False, reverse=reverse)
 
@@ -273,6 +279,7 @@ def _einsum_grad(b: NodeBuilder, operands: list[Value], _: Any, grad: Value, *, 
 ARITHMETIC: dict[str, Spelling] = {
     "pd_op.einsum_grad": _einsum_grad,
     "pd_op.cumsum": _cumsum,
+    "pd_op.cumsum_": _cumsum,
     "pd_op.cumprod": _cumprod,
     "prim.random": _random,
     "prim.power_sums": _power_sums,
