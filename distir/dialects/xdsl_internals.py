@@ -105,6 +105,15 @@ def new_op(
     return op  # type: ignore[no-any-return]
 
 
+def ops_in(block: Block) -> list[Operation]:
+    """`list(block.ops)`, without three calls in Python for each op."""
+    ops, op = [], block._first_op
+    while op is not None:
+        ops.append(op)
+        op = op._next_op
+    return ops
+
+
 def fill_block(block: Block, ops: Iterable[Operation]) -> Block:
     """`block.add_ops` for new ops, without its search for cycles."""
     last = block._last_op
