@@ -11,7 +11,7 @@ from distir.errors import CompileError, DistirError
 from distir.graph.nodes import RESHARD, SHARD_TENSOR, STEP, Block, Node, Value, leaves, name_of_value, renamed
 from distir.layout import Layout, Tensor
 from distir.planning.cost import CostModel
-from distir.planning.reshard import Step, plan_reshard
+from distir.planning.reshard import Step, plan_between
 
 from .options import CostedPass
 
@@ -34,7 +34,7 @@ def _boxed(block: Block, cost: CostModel, same: dict[Value, Value]) -> Block:
             (value,), (result,) = leaves(node.operands), leaves(node.results)
             tensor = Tensor(result.shape, result.dtype)
             try:
-                steps = plan_reshard(tensor, layout_of(value, node), layout_of(result, node), cost).steps
+                steps = plan_between(tensor, layout_of(value, node), layout_of(result, node), cost).steps
             except DistirError as error:
                 raise CompileError(error.cause, node.location) from None
             if not steps:

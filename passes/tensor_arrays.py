@@ -23,20 +23,22 @@ class Elements(NamedTuple):
 
 def split_arrays(program: Block) -> dict[Node, Elements]:
     """The elements of each array that may hold shards, under every node that takes or gives the array."""
+    names = program.op_names()
+    if TO_LOCAL in names:  # an op on a rank's own tensors takes an array as it is
+        return {}
+    if all(entry.stores is None for entry in filter(None, map(lookup, names))):
+        return {}
     arrays: dict[Value, tuple[list[Value], dict[Node, None]]] = {}
     for node in program.walk():
-        if node.name == TO_LOCAL:  # an op on a rank's own tensors takes an array as it is
-            return {}
         edges = ControlFlow(node).edges() if node.blocks else ()
         groups = [[edge.result, *edge.sources, *edge.arguments] for edge in edges]
         for group in groups if node.blocks else [leaves([*node.operands, *node.results])]:
-            if names := [value for value in group if value.opaque]:
-                joined = [arrays.get(value, ([value], {})) for value in names]
+            if joined := [arrays.get(value, ([value], {})) for value in group if value.opaque]:
                 values = list(dict.fromkeys(value for each, _ in joined for value in each))
                 users = {user: None for _, each in joined for user in each}
                 arrays.update(dict.fromkeys(values, (values, users if node.blocks else users | {node: None})))
     found: dict[Node, Elements] = {}
-    read = {value for node in program.nodes for value in uses(node)} if arrays else set()
+    read = {value for node in program.nodes for value in uses(node)}
     for nodes in {id(users): list(users) for _, users in arrays.values()}.values():
         if elements := _elements(nodes, read):
             found.update(dict.fromkeys(nodes, elements))

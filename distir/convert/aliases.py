@@ -10,7 +10,7 @@ from distir.layout.tensor import ITEM_SIZES, shapes_agree
 from distir.ops.analysis import call_of, replacements
 from distir.ops.builder import NodeBuilder
 from distir.ops.entry import Aliasing
-from distir.ops.registry import lookup
+from distir.ops.registry import is_unknown_in_place, lookup
 
 
 class Aliases:
@@ -41,10 +41,16 @@ class Aliases:
 
     def follow(self, node: Node, block: Block) -> None:
         """Take note of what the last node of a block overwrites."""
-        pairs, entry = replacements(node), lookup(node.name)
-        aliasing = entry.aliasing if entry else None
-        for old, new in pairs:
-            if entry and entry.keeps_types:
+        if (entry := lookup(node.name)) is None:
+            if is_unknown_in_place(node.name):
+                raise call_of(node).fault(
+                    "is not an in-place op of Paddle 3.3.1, so what it overwrites is unknown: "
+                    "give it to distir.register_op with `overwrites`"
+                )
+            return
+        aliasing = entry.aliasing
+        for old, new in replacements(node) if entry.overwrites else ():
+            if entry.keeps_types:
                 new.layout = new.layout if new.shape == old.shape else None
                 new.tensor = Tensor(old.shape, old.dtype)
             self._overwrite(old, new, aliasing, node, block)

@@ -3,6 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
+from xdsl.ir import Attribute
+
+from distir.dialects.attributes import value_of
+from distir.dialects.xdsl_internals import kept_on_attribute
 from distir.errors import CompileError
 from distir.graph.nodes import Node, Rounded, Value, leaves
 from distir.ops.registry import lookup
@@ -18,6 +22,12 @@ def cut_numbers(values: Iterable[Any]) -> set[float]:
         elif isinstance(value, Rounded) and abs(value) < 2.0**64:
             found.add(value)
     return found
+
+
+@kept_on_attribute("distir_has_cut_numbers")
+def has_cut_numbers(attr: Attribute) -> bool:
+    """Whether an attribute holds such a number."""
+    return bool(cut_numbers([value_of(attr)]))
 
 
 class CutNumbers:

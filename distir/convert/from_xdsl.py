@@ -10,7 +10,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.ir import Block as IRBlock
 
 from distir.convert.aliases import Aliases
-from distir.convert.cut_numbers import CutNumbers, cut_numbers
+from distir.convert.cut_numbers import CutNumbers, has_cut_numbers
 from distir.convert.misdeclared import Corrections
 from distir.convert.upstream.attributes import captured, derived_attributes, tensor_of
 from distir.convert.upstream.functions import Functions
@@ -26,7 +26,7 @@ from distir.dialects.attributes import (
 )
 from distir.dialects.naming import locate, pir_name
 from distir.dialects.types import LayoutAttr, NullType, VecType, describe, dtype_of, type_text
-from distir.dialects.xdsl_internals import operands_of
+from distir.dialects.xdsl_internals import operands_of, ops_in, type_of
 from distir.errors import CompileError, DistirError
 from distir.graph.control_flow import LOOPS, ControlFlow
 from distir.graph.nodes import (
@@ -53,7 +53,7 @@ from distir.graph.nodes import (
 from distir.layout import DYNAMIC, Layout, Mesh, Tensor
 from distir.layout.mesh import enclosing
 from distir.ops.analysis import call_of, check_results, fold, overwritten, rule_of
-from distir.ops.entry import UNMODELLED
+from distir.ops.entry import UNMODELLED, OpDef
 from distir.ops.registry import lookup
 from distir.support import paused_gc
 
@@ -61,6 +61,9 @@ _NOT_ALWAYS_NODES = frozenset({
     "cf.yield", "func.return", "scf.yield", "pir.null", "builtin.combine", "builtin.split", "builtin.slice",
     "func.call", "tensor.from_elements", "tensor.extract", "tensor.cast", *COPIES,
 })  # fmt: skip
+_NOT_THE_OPS_OWN = frozenset(
+    {"op_name__", "op_dist_attr", SHARDING_RULE, DEFAULT_MESH, OP_MESH, REPLICATED_ON}
+)
 _NOT_A_TENSOR = Tensor((), "undefined")
 
 
@@ -142,20 +145,21 @@ class _Reader:
         if function := self.functions.entry():
             self.function(function)
         else:
-            self.fill(block, self.module.ops)
-        stated = block.state()
-        for name, node in block.inputs().items():
-            if (
-                first := self.arrives_as.get(port(node), port(node))
-            ) in self.aliases.successor and name not in stated:
-                attrs = {"output_name": name, "state": True}
-                block.nodes.append(
-                    Node(SHADOW_OUTPUT, [self.aliases.latest(first)], [], attrs, None, None, node.location)
-                )
+            self.fill(block, self.module.body.block)
+        if self.aliases.successor:
+            self.add_state_outputs()
         self.aliases.prune(block)
         if self.copies:
             substitute(block, self.copies)
         return block
+
+    def add_state_outputs(self) -> None:
+        stated = self.root.state()
+        for name, node in self.root.inputs().items():
+            first = self.arrives_as.get(port(node), port(node))
+            if first in self.aliases.successor and name not in stated:
+                last, attrs = self.aliases.latest(first), {"output_name": name, "state": True}
+                self.root.nodes.append(Node(SHADOW_OUTPUT, [last], [], attrs, location=node.location))
 
     def function(self, func: Operation) -> None:
         block, attrs = self.root, self.attrs(func)[0]
@@ -173,7 +177,7 @@ class _Reader:
             value.name = name
             about = {"name": name, "shape": value.shape, "dtype": Word(value.dtype)}
             block.nodes.append(Node(DATA, [], [value], about))
-        self.fill(block, body.ops)
+        self.fill(block, body)
         names = _port_names(func, attrs, "output_names", [f"result{at}" for at in range(len(block.yields))])
         block.nodes += [Node(SHADOW_OUTPUT, [v], [], {"output_name": n}) for n, v in zip(names, block.yields)]
         block.yields = []
@@ -206,7 +210,7 @@ class _Reader:
 
     def operands(self, op: Operation, block: Block) -> list[Slot]:
         try:
-            slots = [self.slots[operand] for operand in operands_of(op)]
+            slots = list(map(self.slots.__getitem__, operands_of(op)))
             if op.regions and op.name not in CONTROL_FLOW:
                 slots += [self.slots[value] for value in captured(op)]
         except KeyError:
@@ -216,7 +220,7 @@ class _Reader:
     def define(self, values: Iterable[SSAValue]) -> list[Slot]:
         made = []
         for value in values:
-            made.append(slot := _slot(value.type))
+            made.append(slot := _slot(type_of(value)))
             self.slots[value] = slot
             if (name := value.name_hint) and isinstance(slot, Value):
                 slot.name = name
@@ -225,24 +229,29 @@ class _Reader:
     def attrs(self, op: Operation) -> tuple[Mapping[str, Any], Any]:
         """An op's attributes and its mesh. Ops with the same attributes share one mapping."""
         raw = op.attributes | op.properties if op.properties else op.attributes
-        key = (*raw, *map(id, raw.values()))
-        if key not in self.shared_attrs:
-            attrs = {name: value_of(attr) for name, attr in raw.items()}
-            for name in "op_name__", SHARDING_RULE:
-                attrs.pop(name, None)
-            # Format version 1 has the default mesh on an op.
-            self.root.mesh = _as_mesh(attrs.pop(DEFAULT_MESH, self.root.mesh), DEFAULT_MESH, op)
-            placed = attrs.pop("op_dist_attr", None)
-            mesh = attrs.pop(OP_MESH, attrs.pop(REPLICATED_ON, getattr(placed, "mesh", None)))
-            if getattr(placed, "chunk_id", -1) != -1:
-                attrs["chunk_id"] = placed.chunk_id
-            self.any_rounded = self.any_rounded or bool(cut_numbers(attrs.values()))
-            self.shared_attrs[key] = attrs, _as_mesh(mesh, OP_MESH, op)
-        return self.shared_attrs[key]
+        known = self.shared_attrs.get(key := (*raw, *map(id, raw.values())))
+        if known is None:
+            attrs, mesh = dict(zip(raw, map(value_of, raw.values()))), None
+            if not _NOT_THE_OPS_OWN.isdisjoint(attrs):
+                mesh = self.take_mesh(attrs, op)
+            self.any_rounded = self.any_rounded or any(map(has_cut_numbers, raw.values()))
+            known = self.shared_attrs[key] = attrs, mesh
+        return known
 
-    def fill(self, block: Block, ops: Iterable[Operation]) -> Block:
-        """Append to a block the nodes of some ops."""
-        for op in ops:
+    def take_mesh(self, attrs: dict[str, Any], op: Operation) -> Mesh | None:
+        """Remove the attributes that say where an op runs or how it is spelled, and give its mesh."""
+        notes = {name: attrs.pop(name) for name in _NOT_THE_OPS_OWN if name in attrs}
+        # Format version 1 has the default mesh on an op.
+        self.root.mesh = _as_mesh(notes.get(DEFAULT_MESH, self.root.mesh), DEFAULT_MESH, op)
+        placed = notes.get("op_dist_attr")
+        if (chunk := getattr(placed, "chunk_id", -1)) != -1:
+            attrs["chunk_id"] = chunk
+        mesh = notes.get(OP_MESH, notes.get(REPLICATED_ON, getattr(placed, "mesh", None)))
+        return _as_mesh(mesh, OP_MESH, op)
+
+    def fill(self, block: Block, body: IRBlock) -> Block:
+        """Append to a block the nodes of an xDSL block."""
+        for op in ops_in(body):
             name, operands = pir_name(op), self.operands(op, block)
             if name not in _NOT_ALWAYS_NODES or not self.rename(op, name, operands, block):
                 self.add_node(op, name, operands, block)
@@ -273,7 +282,7 @@ class _Reader:
             for result in op.results:
                 self.slots.pop(result, None)
         self.slots.update(zip(body.args, operands))
-        self.fill(block, body.ops)
+        self.fill(block, body)
         results, block.yields = block.yields, []
         if (len(operands), len(results)) != (len(body.args), len(call.results)):
             raise CompileError(f"{call.name} does not fit the function that it calls", locate(call))
@@ -330,21 +339,26 @@ class _Reader:
         if entry := None if UNMODELLED in node.attrs else lookup(node.name):
             entry.check_use(len(node.operands), node.attrs)
         self.corrections.follow(node)
-        if entry and entry.fold and (known := self.constant(node)) is not None:
+        if entry:
+            self.apply(entry, node, op)
+        if self.any_rounded:
+            self.cut.follow(node)
+
+    def apply(self, entry: OpDef, node: Node, op: Operation) -> None:
+        """Add to a node what its op's entry knows and the text does not say."""
+        if entry.fold and (known := self.constant(node)) is not None:
             for value in leaves(node.results[:1]):
-                value.tensor = value.tensor._replace(value=known)
-        if entry and entry.echoes:
+                value.tensor = Tensor(value.shape, value.dtype, known)
+        if entry.echoes:
             for result, operand in entry.echoes.items():
                 self.slots.update(zip(op.results[result : result + 1], node.operands[operand:]))
-        if entry and entry.dtypes:
+        if entry.dtypes:
             for slot, dtype in zip(node.results, entry.dtypes(call_of(node))):
                 for value in leaves([slot]):
                     value.tensor = value.tensor._replace(dtype=str(dtype))
-        if entry and "salt" in entry.kernel_attrs:
+        if "salt" in entry.kernel_attrs:
             node.attrs = {"salt": self.random_ops, **node.attrs}
             self.random_ops += 1
-        if self.any_rounded:
-            self.cut.follow(node)
 
     def derive(self, node: Node, op: Operation) -> None:
         """Add what an upstream op says in its types and regions. Ops that say the same share one mapping."""
@@ -378,7 +392,7 @@ class _Reader:
                 block.args += (carried := list(map(_unknown, changed)))
                 self.aliases.successor.update(zip(changed, carried))
                 self.corrections.carry([*leaves(node.operands), *changed][::-1], block.args[::-1])
-            self.fill(block, body.ops).yields += map(self.aliases.latest, changed)
+            self.fill(block, body).yields += map(self.aliases.latest, changed)
             for value in changed:
                 self.aliases.successor.pop(value, None)
             blocks.append(block)

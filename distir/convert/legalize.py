@@ -22,7 +22,7 @@ PADDLE, UPSTREAM, PRIM = TARGETS = ("paddle", "upstream", "prim")
 
 def default_target(program: Block) -> str:
     """Upstream MLIR for a function with no op of Paddle's, and Paddle for any other program."""
-    names = {node.name.removeprefix(MERGED) for node in program.walk()} - {DATA, FETCH}
+    names = {name.removeprefix(MERGED) for name in program.op_names()} - {DATA, FETCH}
     is_paddle = program.function is None or any(name.startswith("pd_op.") for name in names)
     return PADDLE if is_paddle else UPSTREAM
 

@@ -3,13 +3,13 @@
 from collections.abc import Container
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block as IRBlock
+from xdsl.ir import Region
 
 from distir.convert.writer import Writer, is_foreign
 from distir.dialects.attributes import DEFAULT_MESH, SETTING_PREFIX, attribute_of
-from distir.graph.nodes import (
-    Block,
-    port,
-)
+from distir.dialects.xdsl_internals import fill_block
+from distir.graph.nodes import Block, port
 from distir.support import paused_gc
 
 
@@ -29,7 +29,7 @@ def write(program: Block, state: Container[str] | None = None, names_values: boo
             ops = HostWriter(program, read_only).module_ops()
         else:
             ops = Writer(read_only, names_values).ops(program, program.nodes)
-        module = ModuleOp(ops)
+        module = ModuleOp(Region(fill_block(IRBlock(), ops)))
         if source is not None:
             module.properties = dict(source.properties)
             module.attributes = {

@@ -17,7 +17,7 @@ Sizes = Sequence[int | Value]
 
 def unwrap(block: Block) -> Block:
     """A block without merged ops. Where one takes the result of another, no reshape stands between them."""
-    if not any(node.name.startswith(MERGED) for node in block.walk()):
+    if not any(name.startswith(MERGED) for name in block.op_names()):
         return block
     unwrapper, nodes = _Unwrapper(), list[Node]()
     for node in block.nodes:

@@ -7,7 +7,7 @@ from xdsl.ir import Attribute, Operation, Region, SSAValue
 from xdsl.ir import Block as IRBlock
 
 from distir.dialects.attributes import OP_MESH, SPARES_OPERAND, attribute_of
-from distir.dialects.naming import create_op, pir_name
+from distir.dialects.naming import create_op, locate, pir_name
 from distir.dialects.pir import OpaqueOp
 from distir.dialects.types import NULL_TYPE, tensor_type, vec_type
 from distir.graph.liveness import Flights, LastUses, last_uses, shared_by_tasks
@@ -117,17 +117,22 @@ class Writer:
 
     def op(self, node: Node, slots: Sequence[Slot], ops: list[Operation]) -> Operation:
         """The op of a node. Those that its operands need are appended to `ops`."""
-        operands, attributes = [self.operand(slot, ops) for slot in slots], self.attributes(node)
+        operands = [self.operand(slot, ops) for slot in slots] if slots else []
+        attributes = self.attributes(node)
         if node.mesh is not None and node.name != PYLAYER and node.mesh != typed_mesh(node):
             attributes[OP_MESH] = attribute_of(node.mesh)
-        regions = [self.region(block) for block in node.blocks]
-        return create_op(
-            node.name, operands, list(map(self.type, node.results)), attributes, regions, node.location
-        )
+        regions = list(map(self.region, node.blocks)) if node.blocks else ()
+        types = list(map(self.type, node.results))
+        if node.origin is None or locate(node.origin) is not node.location:
+            return create_op(node.name, operands, types, attributes, regions, node.location)
+        op = create_op(node.name, operands, types, attributes, regions)
+        op.location = node.origin.location  # which is quicker than making its equal
+        return op
 
     def attributes(self, node: Node, without: Container[str] = ()) -> dict[str, Attribute]:
         """A node's attributes. Each keeps the type or kind that it had in the source."""
-        if id(node.attrs) not in self.converted:
+        known = self.converted.get(id(node.attrs))
+        if known is None:
             origin = node.origin
             if origin and pir_name(origin).removeprefix(MERGED) != node.name.removeprefix(MERGED):
                 origin = None
@@ -137,8 +142,8 @@ class Writer:
                 for key, value in node.attrs.items()
                 if key not in without
             }
-            self.converted[id(node.attrs)] = node.attrs, made
-        return self.converted[id(node.attrs)][1].copy()
+            known = self.converted[id(node.attrs)] = node.attrs, made
+        return known[1].copy()
 
 
 def own_origin(node: Node) -> Operation | None:

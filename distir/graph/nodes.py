@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from distir.errors import Location
 from distir.layout import Layout, Mesh, Tensor
 
 T = TypeVar("T")
+
+_blocks_of = attrgetter("blocks")
 
 DATA, PARAMETER, KEYWORD = "pd_op.data", "builtin.parameter", "pir.keyword"
 FETCH, SHADOW_OUTPUT, SET_PARAMETER = "pd_op.fetch", "builtin.shadow_output", "builtin.set_parameter"
@@ -124,8 +127,8 @@ class Node:
 
     def on(self, operands: list[Value], results: list[Value], mesh: Mesh | None) -> "Node":
         """This op on other tensors, given as `leaves` gives them."""
-        slots = regroup(self.operands, operands), regroup(self.results, results)
-        return Node(self.name, *slots, self.attrs, mesh, self.origin, self.location)
+        takes, gives = regroup(self.operands, operands), regroup(self.results, results)
+        return Node(self.name, takes, gives, self.attrs, mesh, self.origin, self.location)
 
 
 @dataclass(eq=False, slots=True)
@@ -145,10 +148,19 @@ class Block:
     function: Any = None
 
     def walk(self) -> Iterator[Node]:
+        """Every node at any depth, each before those within it."""
+        # Most programs are straight code, and a list's own iterator is several times quicker.
+        return self._walk_nested() if any(map(_blocks_of, self.nodes)) else iter(self.nodes)
+
+    def _walk_nested(self) -> Iterator[Node]:
         for node in self.nodes:
             yield node
             for block in node.blocks:
                 yield from block.walk()
+
+    def op_names(self) -> set[str]:
+        """The names of the ops that occur at any depth."""
+        return {node.name for node in self.walk()}
 
     def inputs(self) -> dict[str, Node]:
         return {node.attrs[INPUT_NAMES[node.name]]: node for node in self.nodes if node.name in INPUT_NAMES}
@@ -165,7 +177,7 @@ class Block:
 
 def port(node: Node) -> Value:
     """The tensor that an input gives or an output takes."""
-    return leaves(node.results if node.name in INPUT_NAMES else node.operands)[0]
+    return (node.results if node.name in INPUT_NAMES else node.operands)[0]  # type: ignore[return-value]
 
 
 def uses(node: Node) -> list[Value]:
@@ -185,7 +197,8 @@ def pruned(nodes: Sequence[Node], wanted: Iterable[Value], removable: Callable[[
         if not removable(node) or not live.isdisjoint(leaves(node.results)):
             for block in node.blocks:
                 block.nodes = pruned(block.nodes, block.yields, removable)
-            live.update(uses(node))
+            if node.operands or node.blocks:
+                live.update(uses(node))
             kept.append(node)
     return kept[::-1]
 
@@ -220,18 +233,23 @@ def substitute(block: Block, replacements: Mapping[Value, Value]) -> None:
     """Make every use of the keys of `replacements`, at any depth of a block, a use of their values."""
     block.yields = [replacements.get(value, value) for value in block.yields]
     for node in block.nodes:
-        node.operands = renamed(node, replacements).operands
+        if node.operands:
+            node.operands = _replaced(node.operands, replacements)
         for inner in node.blocks:
             substitute(inner, replacements)
 
 
+def _replaced(slots: Sequence[Slot], replacements: Mapping[Value, Value]) -> Sequence[Slot]:
+    if replacements.keys().isdisjoint(values := leaves(slots)):
+        return slots
+    return regroup(slots, [replacements.get(value, value) for value in values])
+
+
 def renamed(node: Node, replacements: Mapping[Value, Value]) -> Node:
     """A node with its operands replaced: a copy, unless none of them is."""
-    if not replacements or replacements.keys().isdisjoint(operands := leaves(node.operands)):
+    if not replacements or (operands := _replaced(node.operands, replacements)) is node.operands:
         return node
-    return replace(
-        node, operands=regroup(node.operands, [replacements.get(value, value) for value in operands])
-    )
+    return replace(node, operands=operands)
 
 
 def operand_mesh(node: Node) -> Mesh | None:
@@ -246,6 +264,8 @@ def lineage(value: Value | None) -> Iterator[Value]:
         value = value.source
 
 
-def name_of_value(value: Value) -> str | None:
+def name_of_value(value: Value | None) -> str | None:
     """A value's name in MLIR text, or else that of the nearest value that it stems from."""
-    return next((each.name for each in lineage(value) if each.name), None)
+    while value is not None and not value.name:
+        value = value.source
+    return value and value.name

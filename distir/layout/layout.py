@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from distir.arguments import as_integer, as_integers, as_tuple, unexpected
@@ -9,7 +10,7 @@ from distir.errors import LayoutError
 from distir.layout.mesh import Mesh, MeshLike, as_mesh
 from distir.layout.placement import REDUCTIONS, Partial, Placement, Replicate, Shard
 from distir.layout.tensor import DYNAMIC, Shape, as_ndim
-from distir.limits import MAX_MESH_AXES
+from distir.limits import CACHE_SIZE, MAX_MESH_AXES
 
 if TYPE_CHECKING:
     import numpy as np
@@ -77,7 +78,7 @@ class Layout:
 
     @classmethod
     def replicated(cls, mesh: Mesh, ndim: int) -> "Layout":
-        return cls(mesh, ((),) * as_ndim(ndim))
+        return shared_layout(as_mesh(mesh), ((),) * as_ndim(ndim))
 
     @classmethod
     def from_placements(cls, mesh: MeshLike, placements: Sequence[Placement], ndim: int) -> "Layout":
@@ -185,3 +186,17 @@ class Layout:
                 for turn, axis in enumerate(axes):
                     words[axis] += f"@{turn}"
         return ", ".join(words)
+
+
+def shared_layout(
+    mesh: Mesh, dims: tuple[tuple[int, ...], ...], pending: tuple[tuple[int, str], ...] = ()
+) -> Layout:
+    """A layout that is one object with its equals, and so is quick to make and to compare."""
+    return _shared_layout(mesh, dims, pending, mesh.names)
+
+
+@lru_cache(CACHE_SIZE)
+def _shared_layout(
+    mesh: Mesh, dims: tuple[tuple[int, ...], ...], pending: tuple[tuple[int, str], ...], names: object
+) -> Layout:
+    return Layout(mesh, dims, pending)

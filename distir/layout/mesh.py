@@ -134,7 +134,7 @@ class Mesh:
 
     def parts(self, axes: Iterable[int]) -> int:
         """How many ranks a group along `axes` has."""
-        return math.prod(self.shape[axis] for axis in axes)
+        return math.prod(map(self.shape.__getitem__, axes))
 
     def group(self, rank: int, axes: Sequence[int]) -> tuple[int, ...]:
         """The ranks that differ from `rank` only along `axes`, the first of them outermost."""

@@ -9,7 +9,7 @@ from distir.graph.nodes import Node, Slot, Value, leaves
 from distir.layout import DYNAMIC, Shape, Tensor
 from distir.layout.tensor import ITEM_SIZES, shapes_agree
 from distir.ops.entry import UNMODELLED
-from distir.ops.registry import is_unknown_in_place, lookup
+from distir.ops.registry import lookup
 from distir.ops.rule import Call, Dim, Dims, Entry, NoRule, Operand, Product, Rule
 from distir.ops.rule_helpers import factor_of
 from distir.planning.factors import Compound, Factors
@@ -178,16 +178,11 @@ def fold(call: Call) -> tuple[Any, ...] | None:
 def overwritten(name: str, attrs: Mapping[str, Any]) -> Mapping[int, int]:
     """The operand that each result replaces."""
     entry = lookup(name)
-    return entry.overwritten(attrs) if entry else {}
+    return entry.overwritten(attrs) if entry and entry.overwrites else {}
 
 
 def replacements(node: Node) -> list[tuple[Value, Value]]:
     """Each tensor that an in-place op overwrites, with the result that takes its place."""
-    if is_unknown_in_place(node.name):
-        raise call_of(node).fault(
-            "is not an in-place op of Paddle 3.3.1, so what it overwrites is unknown: "
-            "give it to distir.register_op with `overwrites`"
-        )
     pairs: list[tuple[Value, Value]] = []
     for result, operand in overwritten(node.name, node.attrs).items():
         pairs += zip(leaves(node.operands[operand : operand + 1]), leaves(node.results[result : result + 1]))

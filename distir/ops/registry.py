@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from itertools import chain
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from distir.arguments import as_flag, unexpected
 from distir.errors import CompileError
 from distir.graph.nodes import MERGED
+from distir.limits import CACHE_SIZE
 from distir.ops.entry import OpDef
 from distir.ops.paddle.in_place import ALIASING, OVERWRITES
 from distir.ops.rule import Call, Rule
@@ -43,20 +44,21 @@ def define(
     forward = name.removesuffix("_grad")
     parts.setdefault("gradient", forward != name and (name.startswith("pd_op.") or forward in _OPS))
     _OPS[name] = _with_memory_facts(OpDef(name, kernel, rule, **parts))
-    _implied.cache_clear()
+    _unlisted.cache_clear()
     return _OPS[name]
 
 
 def define_wrapper(prefix: str, wrap: Callable[[OpDef], OpDef]) -> None:
     """Enter the ops whose names are `prefix` and that of another op, from whose entry `wrap` makes theirs."""
     _WRAPPERS[prefix] = wrap
+    _unlisted.cache_clear()
 
 
 def amend(names: str, **facts: Any) -> None:
     """Set fields in the entries of some ops that are already defined, named as `define` takes them."""
     for name in map(full_name, names.split()):
         _OPS[name] = replace(_OPS[name], **facts)
-    _implied.cache_clear()
+    _unlisted.cache_clear()
 
 
 def full_name(name: str) -> str:
@@ -104,17 +106,7 @@ def lookup(name: str) -> OpDef | None:
 
     Every op of Paddle's that overwrites or aliases an operand has one.
     """
-    if entry := all_ops().get(name):
-        return entry
-    _load_dialect_of(name)
-    if entry := _OPS.get(name):
-        return entry
-    for prefix in _WRAPPERS:
-        if name.startswith(prefix):
-            return _implied(name) if name.removeprefix(prefix) in _OPS else None
-    return (
-        _implied(name) if name in OVERWRITES or name in ALIASING else _OPS.get(f"{name.partition('.')[0]}.*")
-    )
+    return all_ops().get(name) or _unlisted(name)
 
 
 def is_unknown_in_place(name: str) -> bool:
@@ -122,14 +114,20 @@ def is_unknown_in_place(name: str) -> bool:
     return name.endswith("_") and name.startswith("pd_op.") and lookup(name) is None
 
 
-@cache
-def _implied(name: str) -> OpDef:
-    """The entry of an op that was not defined: that of its plain form, or else one with no kernel or rule."""
+@lru_cache(CACHE_SIZE)
+def _unlisted(name: str) -> OpDef | None:
+    """The entry of an op that is not in the table: one yet to be loaded, or one that others imply."""
+    _load_dialect_of(name)
+    if entry := _OPS.get(name):
+        return entry
     for prefix, wrap in _WRAPPERS.items():
         if name.startswith(prefix):
-            return wrap(_OPS[name.removeprefix(prefix)])
-    plain = _OPS.get(name.removesuffix("_"), OpDef(name, None, None))
-    return _with_memory_facts(replace(plain, name=name, overwrites=None, fold=None))
+            wrapped = _OPS.get(name.removeprefix(prefix))
+            return wrapped and wrap(wrapped)
+    if name in OVERWRITES or name in ALIASING:  # as its plain form, or else with no kernel or rule
+        plain = _OPS.get(name.removesuffix("_"), OpDef(name, None, None))
+        return _with_memory_facts(replace(plain, name=name, overwrites=None, fold=None))
+    return _OPS.get(f"{name.partition('.')[0]}.*")
 
 
 def register_op(

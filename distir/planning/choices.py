@@ -105,6 +105,7 @@ class Chooser:
         self._most = tuple(min(n, mesh.size) for n in self._extents) if mesh.ndim > 3 else ()
         units = tuple(unit and math.gcd(unit, mesh.size) for unit in factors.units)
         self._outline = factors._replace(sizes=(0,) * len(factors.sizes), units=units, flops=0)
+        self._laid_out: dict[Split, tuple[list[Layout], list[Layout]]] = {}
 
     @classmethod
     def carrying(
@@ -119,7 +120,10 @@ class Chooser:
         return cls(factors, mesh, [usual or tensor], [held])
 
     def layouts(self, split: Split) -> tuple[list[Layout], list[Layout]]:
-        return _layouts(self._outline, self.mesh, self.mesh.names, split)
+        found = self._laid_out.get(split)
+        if found is None:
+            found = self._laid_out[split] = _layouts(self._outline, self.mesh, self.mesh.names, split)
+        return found
 
     def follow(self, given: tuple[Layout | None, ...]) -> Split:
         return _follow(self._outline, self.mesh, given)

@@ -81,6 +81,10 @@ class _Elimination:
         return self.best[neighbours]
 
 
+_Trail = list[tuple[int, list[int], _Elimination]]
+"""The eliminated variables in order, each with the neighbours that it had then."""
+
+
 def minimize(
     sizes: Sequence[int],
     tables: Sequence[Table],
@@ -92,55 +96,37 @@ def minimize(
 
     Costs should be whole numbers: sums are then exact, and what each layer passes to the next soon repeats.
     """
-    graph, choices = _Graph(sizes, tables), list(incumbent)
-    chains = _Eliminator(graph)
-    chains.eliminate_chains()
-    own, pairs = _merged(graph)
+    chains, choices = _Chains(sizes, tables), list(incumbent)
+    own, pairs = chains.core()
     kept, bound = {variable: tuple(range(sizes[variable])) for variable in own}, None
-    width = _width(graph)
+    width = _width(sizes, {v: set(chains.pairs[v]) for v in own})
     if width < max(map(len, kept.values()), default=0):
-        ranked, bound = relax(own, pairs, graph.constant, gap)
+        ranked, bound = relax(own, pairs, chains.constant, gap)
         kept = {
             v: tuple(dict.fromkeys((values[0], incumbent[v], *values[1:width])))[:width]
             for v, values in ranked.items()
         }
     core_tables = _restricted([*(((v,), costs) for v, costs in own.items()), *pairs.items()], kept)
-    held = [kept[v].index(choice) if v in kept else 0 for v, choice in enumerate(incumbent)]
-    start = min(held, [0] * len(sizes), key=lambda each: _total(core_tables, each))
-    core = _Eliminator(_Graph([len(kept.get(v, ())) for v in range(len(sizes))], core_tables))
+    held = {v: values.index(incumbent[v]) for v, values in kept.items()}
+    start = min(held, dict.fromkeys(kept, 0), key=lambda each: _total(core_tables, each))
+    core = _Eliminator(_Graph({v: len(values) for v, values in kept.items()}, core_tables))
     exact = core.eliminate_all(start, turn) and bound is None
-    core.choose(start)
+    _choose(core.trail, start)
     for variable, values in kept.items():
         choices[variable] = values[start[variable]]
-    chains.choose(choices)
-    cost = graph.constant + core.graph.constant
+    _choose(chains.trail, choices)
+    cost = chains.constant + core.graph.constant
     return Solution(choices, cost, exact, cost if exact else bound or 0.0)
 
 
-def _total(tables: Sequence[Table], choices: Sequence[int]) -> float:
+def _choose(trail: _Trail, choices: list[int] | dict[int, int]) -> None:
+    """Fill in the best value of each eliminated variable, given those of the others."""
+    for variable, around, step in reversed(trail):
+        choices[variable] = step.choose(tuple(map(choices.__getitem__, around)))
+
+
+def _total(tables: Sequence[Table], choices: Mapping[int, int]) -> float:
     return sum(costs.item(*[choices[v] for v in scope]) for scope, costs in tables)
-
-
-def _merged(graph: "_Graph") -> tuple[dict[int, Costs], dict[tuple[int, int], Costs]]:
-    """One table for each variable and each pair, of a graph with no wider ones. Equal tables are shared."""
-    parts: dict[tuple[int, ...], list[Table]] = {}
-    for variable, held in enumerate(graph.tables):
-        if held:
-            parts[variable,] = []
-        for scope, costs in held.values():
-            if variable == min(scope):
-                parts.setdefault(tuple(sorted(scope)), []).append((scope, costs))
-    sums: dict[object, Costs] = {}
-    distinct: dict[object, Costs] = {}
-    merged: dict[Any, Costs] = {}
-    for ends, tables in parts.items():
-        shape = tuple([graph.sizes[v] for v in ends])
-        if (key := (shape, *[(id(costs), scope == ends) for scope, costs in tables])) not in sums:
-            total = sum((costs if scope == ends else costs.T for scope, costs in tables), np.zeros(shape))
-            sums[key] = distinct.setdefault((shape, total.tobytes()), total)
-        merged[ends] = sums[key]
-    own = {ends[0]: costs for ends, costs in merged.items() if len(ends) == 1}
-    return own, {ends: costs for ends, costs in merged.items() if len(ends) == 2}
 
 
 def _restricted(tables: Sequence[Table], kept: Mapping[int, tuple[int, ...]]) -> list[Table]:
@@ -154,9 +140,8 @@ def _restricted(tables: Sequence[Table], kept: Mapping[int, tuple[int, ...]]) ->
     return restricted
 
 
-def _width(graph: "_Graph") -> int:
-    """How many values of each variable the tables have room for, from a dry run of the elimination."""
-    around = {v: set(others) for v, others in enumerate(graph.neighbours) if graph.tables[v]}
+def _width(sizes: Sequence[int], around: dict[int, set[int]]) -> int:
+    """How many values of each variable the tables have room for, by a dry run that uses up `around`."""
     queue = sorted((len(others), v) for v, others in around.items())
     bags: Counter[tuple[int, ...]] = Counter()
     while queue:
@@ -166,7 +151,7 @@ def _width(graph: "_Graph") -> int:
         if 3 ** (degree + 1) > MAX_WIDE_WORK:
             return 2
         others = around.pop(variable)
-        bags[tuple([graph.sizes[v] for v in (variable, *others)])] += 1
+        bags[tuple([sizes[v] for v in (variable, *others)])] += 1
         for other in others:
             around[other] |= others
             around[other] -= {variable, other}
@@ -180,24 +165,121 @@ def _width(graph: "_Graph") -> int:
     return next(filter(fits, _WIDTHS), 2)
 
 
+class _Chains:
+    """Eliminates every variable that has, or comes to have, at most two neighbours, the cheapest first.
+
+    That never makes a table on more than two variables, so each variable and each pair has just one. Sums and
+    eliminations are remembered by the identity of their tables, and so a repeated layer is solved once.
+    """
+
+    def __init__(self, sizes: Sequence[int], tables: Sequence[Table]) -> None:
+        self.sizes, self.constant = sizes, 0.0
+        self.own: list[Costs | None] = [None] * len(sizes)
+        self.pairs: list[dict[int, Costs]] = [{} for _ in sizes]
+        """For each variable, its table with each neighbour. Its own values are the rows."""
+        self.trail: _Trail = []
+        self._sums: dict[tuple[int, int], tuple[Costs, object]] = {}
+        self._transposes: dict[int, tuple[Costs, object]] = {}
+        self._done: dict[tuple[int, ...], _Elimination] = {}
+        self._distinct: dict[object, Costs] = {}
+        for scope, costs in tables:
+            self._add(scope, costs)
+        queue = [(work, v) for v, n in enumerate(sizes) if n > 1 and (work := self._work(v))]
+        heapq.heapify(queue)
+        while queue:
+            work, variable = heapq.heappop(queue)
+            if work == self._work(variable):
+                for other in self._eliminate(variable):
+                    if work := self._work(other):
+                        heapq.heappush(queue, (work, other))
+
+    def core(self) -> tuple[dict[int, Costs], dict[tuple[int, int], Costs]]:
+        """The table of each variable and of each pair that is left. Equal tables are one object."""
+        own = {
+            v: np.zeros(self.sizes[v]) if costs is None else costs
+            for v, costs in enumerate(self.own)
+            if self.pairs[v]
+        }
+        pairs = {(v, other): costs for v in own for other, costs in self.pairs[v].items() if v < other}
+        distinct = {id(costs): costs for costs in (*own.values(), *pairs.values())}
+        shared = {key: self._shared(np.ascontiguousarray(costs)) for key, costs in distinct.items()}
+        return (
+            {v: shared[id(costs)] for v, costs in own.items()},
+            {ends: shared[id(costs)] for ends, costs in pairs.items()},
+        )
+
+    def _work(self, variable: int) -> int:
+        """The size of the table that eliminating a variable sums; 0 if it is gone, or must stay."""
+        around, work = self.pairs[variable], self.sizes[variable]
+        if len(around) > 2 or (not around and self.own[variable] is None):
+            return 0
+        for other in around:
+            work *= self.sizes[other]
+        return work if work <= MAX_CHAIN_WORK or len(around) < 2 else 0
+
+    def _add(self, scope: Sequence[int], costs: Costs) -> None:
+        if len(scope) == 2:
+            first, second = scope
+            if second in self.pairs[first]:
+                costs = self._sum(self.pairs[first][second], costs)
+            if id(costs) not in self._transposes:
+                self._transposes[id(costs)] = (flipped := costs.T), costs
+                self._transposes[id(flipped)] = costs, flipped
+            self.pairs[first][second], self.pairs[second][first] = costs, self._transposes[id(costs)][0]
+        elif scope:
+            held = self.own[scope[0]]
+            self.own[scope[0]] = costs if held is None else self._sum(held, costs)
+        else:
+            self.constant += float(costs)
+
+    def _sum(self, first: Costs, second: Costs) -> Costs:
+        if (key := (id(first), id(second))) not in self._sums:
+            total = first + second
+            self._sums[key] = self._shared(total) if total.ndim == 1 else total, (first, second)
+        return self._sums[key][0]
+
+    def _shared(self, costs: Costs) -> Costs:
+        return self._distinct.setdefault((costs.shape, costs.tobytes()), costs)
+
+    def _eliminate(self, variable: int) -> list[int]:
+        """Gives the neighbours that the variable had."""
+        own, pairs, around = self.own[variable], self.pairs[variable], sorted(self.pairs[variable])
+        self.own[variable], self.pairs[variable] = None, {}
+        for other in around:
+            del self.pairs[other][variable]
+        tables = list(map(pairs.__getitem__, around))
+        step = self._done.get(key := (id(own), *map(id, tables)))
+        if step is None:
+            step = self._done[key] = self._step(self.sizes[variable], own, tables)
+        self.constant += step.offset
+        self._add(around, step.message)
+        self.trail.append((variable, around, step))
+        return around
+
+    def _step(self, size: int, own: Costs | None, tables: list[Costs]) -> _Elimination:
+        parts = [np.ascontiguousarray(costs) for costs in tables]
+        if len(parts) == 2:
+            parts = [parts[0][:, :, None], parts[1][:, None, :]]
+        if own is not None:
+            parts.append(own.reshape(size, *[1] * len(tables)))
+        step = _Elimination(parts, (size, *(costs.shape[1] for costs in tables)), (own, tables))
+        if len(tables) == 1:
+            step.message = self._shared(step.message)
+        return step
+
+
 class _Eliminator:
-    """Remembers each elimination by the identity of its tables, so a repeated layer is solved once."""
+    """Eliminates the variables of a core. Like `_Chains`, it does each distinct elimination once."""
 
     def __init__(self, graph: "_Graph") -> None:
         self.graph = graph
         self._done: dict[tuple[Any, ...], _Elimination] = {}
         self._vectors: dict[bytes, Costs] = {}
-        self._trail: list[tuple[int, list[int], _Elimination]] = []
-        self._queue = sorted((graph.work(v), v) for v, held in enumerate(graph.tables) if held)
+        self.trail: _Trail = []
+        self._queue = sorted((graph.work(v), v) for v, held in graph.tables.items() if held)
         self._wide_work = 0
 
-    def eliminate_chains(self) -> None:
-        """Eliminate every variable that has, or comes to have, at most two neighbours."""
-        for work, variable, around in self._cheapest_first():
-            if len(around) < 2 or (len(around) == 2 and work <= MAX_CHAIN_WORK):
-                self._eliminate(variable, around)
-
-    def eliminate_all(self, values: Sequence[int], turn: int) -> bool:
+    def eliminate_all(self, values: Mapping[int, int], turn: int) -> bool:
         """Where a table would grow too large, a variable is held at its value. Says whether none was."""
         graph, exact = self.graph, True
         for work, variable, around in self._cheapest_first():
@@ -213,11 +295,6 @@ class _Eliminator:
                 graph.add(rest, self._slice(costs, scope.index(held), values[held]))
             self._requeue(changed)
         return exact
-
-    def choose(self, choices: list[int]) -> None:
-        """Fill in the best value of each eliminated variable, given those of the others."""
-        for variable, around, step in reversed(self._trail):
-            choices[variable] = step.choose(tuple([choices[v] for v in around]))
 
     def _cheapest_first(self) -> Iterator[tuple[int, int, list[int]]]:
         """The variable with the smallest table, its work and its neighbours, until none is left."""
@@ -235,7 +312,7 @@ class _Eliminator:
         step = self._step([variable, *around], self.graph.remove(variable), self.graph.sizes)
         self.graph.constant += step.offset
         self.graph.add(tuple(around), step.message)
-        self._trail.append((variable, around, step))
+        self.trail.append((variable, around, step))
         self._requeue(around)
 
     def _slice(self, costs: Costs, axis: int, index: int) -> Costs:
@@ -244,7 +321,7 @@ class _Eliminator:
     def _shared(self, costs: Costs) -> Costs:
         return self._vectors.setdefault(costs.tobytes(), costs) if costs.ndim == 1 else costs
 
-    def _step(self, order: list[int], tables: list[Table], sizes: Sequence[int]) -> _Elimination:
+    def _step(self, order: list[int], tables: list[Table], sizes: Mapping[int, int]) -> _Elimination:
         key = tuple([(id(costs), *map(order.index, scope)) for scope, costs in tables])
         step = self._done.get(key)
         if step is None:
@@ -261,10 +338,10 @@ class _Eliminator:
 class _Graph:
     """Which tables hold each variable."""
 
-    def __init__(self, sizes: Sequence[int], tables: Sequence[Table]) -> None:
+    def __init__(self, sizes: Mapping[int, int], tables: Sequence[Table]) -> None:
         self.sizes = sizes
-        self.tables: list[dict[int, Table]] = [{} for _ in sizes]
-        self.neighbours: list[set[int]] = [set() for _ in sizes]
+        self.tables: dict[int, dict[int, Table]] = {variable: {} for variable in sizes}
+        self.neighbours: dict[int, set[int]] = {variable: set() for variable in sizes}
         self.constant = 0.0
         self.count = 0
         for scope, costs in tables:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from distir.layout import Layout, Mesh
+from distir.layout.layout import shared_layout
 
 Role = tuple[int, ...]
 Split = tuple[Role, ...]
@@ -124,7 +125,7 @@ class Factors(NamedTuple):
             for compound in self.compounds:
                 if compound.tensor == tensor:
                     cuts[compound.dim] = tuple(axis for f in compound.factors for axis in split[f])
-            return Layout(mesh, tuple(cuts), tuple(pending))
+            return shared_layout(mesh, tuple(cuts), tuple(sorted(pending)))
 
         operands, first = [], len(self.operands)
         for at, dims in enumerate(self.operands):

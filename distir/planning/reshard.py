@@ -20,7 +20,7 @@ from distir.planning.routes import Routes, cheapest, is_empty, priced_routes, sp
 from distir.planning.step import LOCAL_KINDS, Step
 from distir.planning.step_rules import pair_off, same_boxes
 
-__all__ = ["ReshardPlan", "Step", "plan_reshard", "reshard_seconds"]
+__all__ = ["ReshardPlan", "Step", "plan_between", "plan_reshard", "reshard_seconds"]
 
 _DEFAULT_COST = CostModel()
 _TIE = 1 + 1e-12
@@ -49,6 +49,11 @@ def plan_reshard(
     if not (isinstance(source, Layout) and isinstance(target, Layout)):
         mesh = parse_layout(source if names_mesh(source) else target, None, tensor.ndim).mesh
         source, target = parse_layout(source, mesh, tensor.ndim), parse_layout(target, mesh, tensor.ndim)
+    return plan_between(tensor, source, target, cost)
+
+
+def plan_between(tensor: Tensor, source: Layout, target: Layout, cost: CostModel) -> ReshardPlan:
+    """`plan_reshard` for arguments that need no checks."""
     # Meshes that differ only in their names are equal, but the steps must keep the names.
     return _plan(tensor.shape, tensor.dtype, source, target, cost, source.mesh.names, target.mesh.names)
 

@@ -85,24 +85,25 @@ class Search:
         self._own: dict[tuple[Chooser, SplitTable, float, MemoryPrice], Costs] = {}
         self._edges: dict[tuple[Side, Side, Tensor, float, bool, Changes | None], Costs | None] = {}
         self._seconds: dict[tuple[tuple[Layout, ...], tuple[Layout, ...], Tensor], Costs] = {}
-        self._reductions = frozenset().union(*(each.reductions for each in set(problem.choosers)))
+        self._distinct = set(problem.choosers)
+        self._reductions = frozenset().union(*(each.reductions for each in self._distinct))
         self.seconds = 0.0
         """What the last solution costs."""
 
     def solve(self, memory: MemoryPrice = _FREE) -> list[Split]:
         """A split for each variable."""
-        meshes = {chooser.mesh for chooser in self.problem.choosers}
+        meshes = {chooser.mesh for chooser in self._distinct}
         axes = sorted({axis for mesh in meshes for axis, n in enumerate(mesh.shape) if n > 1})
-        splits = [chooser.factors.unsplit for chooser in self.problem.choosers]
         if len(axes) <= 2:
-            splits, best = self._improve(splits, axes, memory)
+            unsplit = {chooser: chooser.factors.unsplit for chooser in self._distinct}
+            splits, best = self._improve([unsplit[each] for each in self.problem.choosers], axes, memory)
             if best.is_settled:
                 return splits
             moves = [(axis,) for axis in axes]
             return self._descend(splits, moves if self.rough else [*moves, tuple(axes)], memory, best.cost)
         pairs = list(itertools.combinations(axes, 2))
         splits = self._descend(self._follow(), pairs, memory)
-        roles = max(len(chooser.roles(self._reductions)) for chooser in set(self.problem.choosers))
+        roles = max(len(chooser.roles(self._reductions)) for chooser in self._distinct)
         few = len(axes) <= EXACT_AXES and (roles + 1) ** len(axes) <= MOST_OPTIONS
         if few and not (memory.seconds or self.rough):  # a price is a rough guide, and is tried often
             better, _ = self._improve(splits, axes, memory)
@@ -160,7 +161,10 @@ class Search:
         ]
         for producer, result, consumer, operand, tensor, repeats, written, shunned in self.problem.edges:
             source, target = menus[producer].results[result], menus[consumer].operands[operand]
-            costs = self._edge_costs(source, target, tensor, repeats, written, shunned)
+            try:
+                costs = self._edges[kind := (source, target, tensor, repeats, written, shunned)]
+            except KeyError:
+                costs = self._edges[kind] = self._edge_costs(*kind)
             if costs is not None and producer != consumer:
                 scope = (producer,) * (sizes[producer] > 1) + (consumer,) * (sizes[consumer] > 1)
                 tables.append((scope, costs))
@@ -197,26 +201,23 @@ class Search:
         written: bool,
         shunned: Changes | None,
     ) -> Costs | None:
-        key = source, target, tensor, repeats, written, shunned
-        if key not in self._edges:
-            pairs = source.layouts, target.layouts, tensor
-            if pairs not in self._seconds:
-                seconds = reshard_seconds(tensor, source.layouts, target.layouts, self.cost)
-                if wide := [at for at, old in enumerate(source.layouts) if has_wide_terms(tensor.dtype, old)]:
-                    sums, as_wide = [source.layouts[at] for at in wide], Tensor(tensor.shape, WIDE)
-                    seconds[wide] = reshard_seconds(as_wide, sums, target.layouts, self.cost)
-                places = {layout: at for at, layout in enumerate(target.layouts)}
-                # A free step still costs a tick, so that none is taken for nothing.
-                changed = np.arange(len(places)) != np.array([[places.get(s, -1)] for s in source.layouts])
-                self._seconds[pairs] = np.maximum(seconds, changed * self.tick)
-            seconds = self._seconds[pairs]
-            if self.strict and not written:
-                seconds = np.where(seconds > self.tick, np.inf, seconds)
-            if shunned:
-                barred = [[shunned(old, new) for new in target.layouts] for old in source.layouts]
-                flat = self.cost.latency + tensor.nbytes / self.cost.bandwidth
-                whole = seconds.max(where=np.isfinite(seconds), initial=flat)
-                seconds = seconds + np.where(barred, SHUNNED * whole, 0)
-            costs = self._ticks(seconds * repeats).reshape(seconds.shape)
-            self._edges[key] = costs[source.index][:, target.index].squeeze() if costs.any() else None
-        return self._edges[key]
+        pairs = source.layouts, target.layouts, tensor
+        if pairs not in self._seconds:
+            seconds = reshard_seconds(tensor, source.layouts, target.layouts, self.cost)
+            if wide := [at for at, old in enumerate(source.layouts) if has_wide_terms(tensor.dtype, old)]:
+                sums, as_wide = [source.layouts[at] for at in wide], Tensor(tensor.shape, WIDE)
+                seconds[wide] = reshard_seconds(as_wide, sums, target.layouts, self.cost)
+            places = {layout: at for at, layout in enumerate(target.layouts)}
+            # A free step still costs a tick, so that none is taken for nothing.
+            changed = np.arange(len(places)) != np.array([[places.get(s, -1)] for s in source.layouts])
+            self._seconds[pairs] = np.maximum(seconds, changed * self.tick)
+        seconds = self._seconds[pairs]
+        if self.strict and not written:
+            seconds = np.where(seconds > self.tick, np.inf, seconds)
+        if shunned:
+            barred = [[shunned(old, new) for new in target.layouts] for old in source.layouts]
+            flat = self.cost.latency + tensor.nbytes / self.cost.bandwidth
+            whole = seconds.max(where=np.isfinite(seconds), initial=flat)
+            seconds = seconds + np.where(barred, SHUNNED * whole, 0)
+        costs = self._ticks(seconds * repeats).reshape(seconds.shape)
+        return costs[source.index][:, target.index].squeeze() if costs.any() else None

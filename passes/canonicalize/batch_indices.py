@@ -15,7 +15,7 @@ from .symbolic_sizes import SizeTracer, entry_of
 
 def gather_within_rows(program: Block) -> None:
     """Change a program as this module describes."""
-    entries = [entry for name in {node.name for node in program.walk()} if (entry := lookup(name))]
+    entries = [entry for name in program.op_names() if (entry := lookup(name))]
     if any(entry.counts for entry in entries) and any(entry.takes_points for entry in entries):
         finder = _Finder()
         finder.visit(program)

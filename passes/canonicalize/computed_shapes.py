@@ -16,6 +16,7 @@ from distir.ops.analysis import call_of, dynamic_factors, fold, implied_shapes
 from distir.ops.builder import NodeBuilder
 from distir.ops.entry import OpDef, changed_attrs
 from distir.ops.merging import flatten
+from distir.ops.registry import lookup
 from distir.ops.regrouping import Monomial, quotient, total
 
 from ..dynamic_shapes import Place
@@ -24,12 +25,10 @@ from .symbolic_sizes import Element, SizeTracer, entry_of
 
 def fold_computed_shapes(program: Block) -> None:
     """Change a program as this module describes."""
-    dynamic = (
-        entry_of(node)
-        for node in program.walk()
-        if any(DYNAMIC in value.shape for value in leaves([*node.operands, *node.results]))
-    )
-    if any(entry.reshapes or entry.gives_shape or entry.shape_operand for entry in dynamic):
+    entries = {name: entry for name in program.op_names() if (entry := lookup(name))}
+    shaping = {name for name, e in entries.items() if e.reshapes or e.gives_shape or e.shape_operand}
+    tensors = (leaves([*node.operands, *node.results]) for node in program.walk() if node.name in shaping)
+    if any(DYNAMIC in value.shape for each in tensors for value in each):
         folder = _Folder()
         folder.visit(program)
         folder.add_rulers(program)

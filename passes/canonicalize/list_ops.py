@@ -12,8 +12,9 @@ from distir.ops.registry import lookup
 
 def split_list_ops(program: Block) -> None:
     """Replace every such op in a program."""
-    names = {node.name for node in program.walk()}
-    entries = {name: entry for name in names if (entry := lookup(name)) and entry.always_expanded}
+    entries = {name: e for name in program.op_names() if (e := lookup(name)) and e.always_expanded}
+    if not entries:
+        return
     for block in [program, *(inner for node in program.walk() for inner in node.blocks)]:
         if any(node.name in entries for node in block.nodes):
             block.nodes = [

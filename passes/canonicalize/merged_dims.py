@@ -155,7 +155,7 @@ class _Finder:
         self._program, self._free, self._sizes = program, FreeFactors(), sizes or DynamicSizes()
         self._reshapes: dict[Node, _Reshape] = {}
         self._claimed: set[Place] = set()
-        names = {node.name for node in program.walk()}
+        names = program.op_names()
         if TO_LOCAL in names:  # local shapes differ from rank to rank
             return
         entries = {name: entry for name in names if (entry := lookup(name)) and not entry.overwrites}

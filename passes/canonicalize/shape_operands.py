@@ -17,7 +17,7 @@ from distir.ops.registry import lookup
 
 def detach_operands(program: Block) -> None:
     """Change a program as this module describes."""
-    names = {node.name for node in program.walk()}
+    names = program.op_names()
     entries = {
         name: entry
         for name in names

@@ -45,6 +45,8 @@ from .steps import LocalStep, local_step
 
 StepAttrs = Callable[[int], Mapping[str, Any]]
 
+_NOT_COMPUTED = REINTERPRETING | {STEP, WAIT, RESHARD, SHARD_TENSOR, TO_LOCAL, FROM_LOCAL}
+
 
 class Lowering:
     """One rank's `program`, in `prim` and `comm` ops besides the source's own.
@@ -65,7 +67,9 @@ class Lowering:
         self._in_flight: set[Value] = set()
         self._sizes = DynamicSizes()
         self._any_dynamic = False
-        nodes = pruned(self._block(boxed).nodes, (), self._is_superseded)
+        nodes = self._block(boxed).nodes
+        if self._superseded:
+            nodes = pruned(nodes, (), self._is_superseded)
         self.program = Block(nodes, module=boxed.module, function=boxed.function)
 
     def _is_superseded(self, node: Node) -> bool:
@@ -93,7 +97,10 @@ class Lowering:
         for node in block.nodes:
             if self._any_dynamic:
                 self._guard(node, guarded, nodes)
-            if node.name == STEP:
+            if node.name not in _NOT_COMPUTED and not node.blocks:
+                if self.rank in (node.mesh or mesh_of(node)):
+                    self._compute(node, nodes)
+            elif node.name == STEP:
                 self._step(node, nodes)
             elif node.name == WAIT:
                 self._wait(node, nodes)
@@ -103,16 +110,12 @@ class Lowering:
                 raise CompileError(f"{node.name} cannot be lowered: run dist-box first", node.location)
             elif node.name in REINTERPRETING or node.name in (TO_LOCAL, FROM_LOCAL):
                 self._reinterpret(node, nodes)
-            elif self.rank not in (node.mesh or mesh_of(node)):
-                continue
-            elif node.blocks:
+            elif self.rank in (node.mesh or mesh_of(node)):
                 operands, blocks = self._here(leaves(node.operands)), list(map(self._block, node.blocks))
                 results = [self._define(value) for value in leaves(node.results) if self._is_here(value)]
                 nodes.append(
                     Node(node.name, operands, results, node.attrs, None, node.origin, node.location, blocks)
                 )
-            else:
-                self._compute(node, nodes)
         return Block(nodes, args, self._here(block.yields))
 
     def _loop(self, node: Node, nodes: list[Node]) -> None:
@@ -153,7 +156,7 @@ class Lowering:
     def _compute(self, node: Node, nodes: list[Node]) -> None:
         given, made = leaves(node.operands), leaves(node.results)
         try:
-            operands, results = [self._values[value] for value in given], list(map(self._define, made))
+            operands, results = list(map(self._values.__getitem__, given)), list(map(self._define, made))
         except KeyError:
             raise CompileError(
                 f"{node.name} has an operand on another mesh: run dist-propagate first", node.location

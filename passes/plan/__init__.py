@@ -101,7 +101,7 @@ class Plan:
     def syntax(self) -> str:
         """The syntax of `text`: "mlir" for a function of upstream ops, which pir cannot hold, or else
         "pir"."""
-        is_upstream = any(node.name.startswith(UPSTREAM_DIALECTS) for node in self.source.walk())
+        is_upstream = any(name.startswith(UPSTREAM_DIALECTS) for name in self.source.op_names())
         return "mlir" if self.source.function and is_upstream else "pir"
 
     def graph(self, rank: int, target: str | None = None) -> Block:

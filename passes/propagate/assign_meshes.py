@@ -38,7 +38,7 @@ class MeshAssignment:
         self._stage: dict[Mesh, int] = {}
         self._nodes: list[Node] = []
         self._collect(program)
-        if any(node.name == TO_LOCAL for node in self._nodes):
+        if TO_LOCAL in program.op_names():
             self._mark_local(program)
         given = dict(self.mesh), dict(self.home)
         self._spread()
@@ -76,13 +76,13 @@ class MeshAssignment:
 
     def _collect(self, block: Block) -> None:
         for node in block.nodes:
-            results = leaves(node.results)
-            if is_constant(node) and not node.name.startswith("dist_op."):
-                self.constants[results[0]] = node
+            is_dist_op = node.name.startswith("dist_op.")
+            if not is_dist_op and is_constant(node):
+                self.constants[leaves(node.results)[0]] = node
                 continue
             self._nodes.append(node)
             laid_out = typed_mesh(node)
-            bound_by_type = node.name.startswith("dist_op.") or not node.operands or not results
+            bound_by_type = is_dist_op or not node.operands or not leaves(node.results)
             if mesh := (laid_out or node.mesh if bound_by_type else node.mesh or laid_out):
                 self._put(node, mesh)
             for inner in node.blocks:
@@ -93,7 +93,10 @@ class MeshAssignment:
         if node.operands:
             self._stage.setdefault(mesh, len(self._stage))
         fixed = node.name.startswith("dist_op.")
-        for value in [*leaves(node.results), *(arg for block in node.blocks for arg in block.args)]:
+        values = leaves(node.results)
+        for block in node.blocks:
+            values += block.args
+        for value in values:
             self.home[value] = value.layout.mesh if fixed and value.layout else mesh
 
     def _forward(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import repeat
 
 from distir.errors import CompileError, DistirError
 from distir.graph.nodes import (
@@ -20,13 +20,14 @@ from distir.graph.nodes import (
 from distir.layout import Layout, Mesh, Tensor
 from distir.planning.cost import CostModel
 from distir.planning.factors import Split
-from distir.planning.reshard import plan_reshard
+from distir.planning.reshard import plan_between
 
 from ..signatures import Expansion, Signature, Signatures
 from ..splices import SplitSplice, split_splice
 
 
-class Version(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Version:
     """A tensor in one layout, and how deep in branches and loops it is defined."""
 
     value: Value
@@ -129,7 +130,7 @@ class Emitter:
         for version in versions:
             if (held := _layout(version)).mesh in meshes:
                 try:
-                    plan = plan_reshard(tensor, held, layout, self.policy.cost)
+                    plan = plan_between(tensor, held, layout, self.policy.cost)
                     offers.append((plan.seconds, len(plan.steps), len(offers), version))
                 except DistirError as error:
                     refusal = error
@@ -194,15 +195,13 @@ class Emitter:
     def place(
         self, node: Node, mesh: Mesh, needs: Sequence[Layout | None], gives: Sequence[Layout | None]
     ) -> Node:
-        operands = [
-            self.operand(value, need, mesh, node) for value, need in zip(leaves(node.operands), needs)
-        ]
+        operands = list(map(self.operand, leaves(node.operands), needs, repeat(mesh), repeat(node)))
         return self.like(node, operands, list(map(self.define, leaves(node.results), gives)), mesh)
 
     def split(self, node: Node, signature: Signature, split: Split, used: Sequence[bool]) -> None:
         """Emit an op under a split: as it is or, if the split calls for that, as its expansion."""
         needs, gives = signature.chooser.layouts(split)
-        if not signature.is_expanded(split):
+        if not (signature.factors.expanded and signature.is_expanded(split)):
             placed = self.place(node, signature.mesh, needs, gives)
             if signature.splices and (spliced := split_splice(placed)):
                 self._exchange(spliced, node)

@@ -32,7 +32,7 @@ def flattened(program: Block) -> Block:
 
 def nested(program: Block) -> Block:
     """The inverse of `flattened`. A reshard of a value from outside a loop is made once, before the loop."""
-    if not any(node.name == TASK for node in program.nodes):
+    if TASK not in program.op_names():
         return program
     phases = [Phase([[]])]
     for node in program.nodes:

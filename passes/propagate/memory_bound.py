@@ -45,9 +45,9 @@ class DoesNotFit(CompileError):
 def best_plan(program: Block, options: Options) -> Plan:
     """The quickest plan found for a canonical program, priced by `options.cost` alone."""
     planner = Planner(program, options)
-    has_loop = any(node.name == TASK for node in program.nodes)
     if options.memory is None and not options.cost.overlap:
         return planner.quickest()
+    has_loop = TASK in program.op_names()
     is_small = len(program.nodes) <= SMALL_PROGRAM
     found = _Found(options.memory, NEAREST if is_small else 1)
     is_weighed = has_loop or options.cost.overlap or may_train(program.nodes)

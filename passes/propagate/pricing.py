@@ -35,7 +35,8 @@ class Pricing:
 
     def tensor(self, value: Value) -> Tensor:
         """The type at which a value is priced."""
-        return Tensor(self._usual.get(value, value).shape, value.dtype)
+        tensor = self._usual.get(value, value).tensor
+        return tensor if tensor.value is None else Tensor(tensor.shape, tensor.dtype)
 
     def weight(self, value: Value) -> int:
         """How many times over the moving of a value counts."""

@@ -1,6 +1,5 @@
 """States a program as a search problem, and writes the program that a solution describes."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -16,7 +15,6 @@ from distir.graph.nodes import (
     FROM_LOCAL,
     INPUT_NAMES,
     OUTPUT_NAMES,
-    REINTERPRETING,
     RESHARD,
     SCF_FOR,
     SCF_IF,
@@ -32,13 +30,13 @@ from distir.graph.nodes import (
     port,
     uses,
 )
-from distir.layout import Layout, Mesh, Tensor
+from distir.layout import Layout, Mesh
 from distir.layout.tensor import NOMINAL_EXTENT
 from distir.ops.analysis import ignores_by_products, is_paddle_collective
 from distir.ops.rule_helpers import is_bounded
 from distir.planning.choices import Bound, Chooser
 from distir.planning.factors import Split
-from distir.planning.search import Edge, Problem
+from distir.planning.search import Problem
 
 from ..options import Options
 from ..signatures import Signature, Signatures
@@ -48,6 +46,7 @@ from .assign_meshes import MeshAssignment
 from .infer_inputs import infer_inputs
 from .insert_reshards import Emitter, Policy, expansion_seconds
 from .pricing import Pricing
+from .variables import Variables
 from .widen_sums import widen_sums
 
 ASSUMED_TRIPS = 16
@@ -58,18 +57,6 @@ INPUT_MEMORY_WEIGHT = 8
 """How much more an input weighs as memory than an intermediate, which is soon freed."""
 
 Action = Callable[["_Writing"], object]
-
-
-class _Source(NamedTuple):
-    variable: int
-    result: int
-    repeats: float
-
-
-class _Use(NamedTuple):
-    variable: int
-    operand: int
-    written: bool
 
 
 class _Writing(NamedTuple):
@@ -91,24 +78,16 @@ class ShardingProblem:
     def __init__(self, program: Block, options: Options, inputs: Mapping[Value, Layout] = {}) -> None:
         """`inputs` has layouts that count as annotations."""
         self.program, self.cost, self.keep = program, options.cost, options.keep
-        self.problem, self.signatures, self.assignment = Problem(), Signatures(), MeshAssignment(program)
+        self.signatures, self.assignment = Signatures(), MeshAssignment(program)
         self.fallbacks: dict[str, Node] = {}
         self._used = {value for node in program.nodes for value in uses(node)}
-        self._sources: dict[Value, _Source] = {}
-        self._uses: dict[Value, list[_Use]] = {}
-        self._hubs: dict[tuple[Value, Mesh], int] = {}
         self._input_variables: dict[str, int] = {}
         self._state_of = {port(node): name for name, node in program.state().items()}
         self._bounded: set[Value] = set()
         """The results of bounded ops."""
         self._arrays, self._array_variables = split_arrays(program), dict[int, int]()
         self._by_products: dict[Value, Node] = {}
-        self._repeats = 1
-        """How often the node at hand runs."""
-        self.edge_values: list[Value] = []
-        """The value that each edge carries."""
         self._resident = cache(lambda chooser: replace(chooser, is_resident=True))
-        self._bound, self._carrying = cache(_bound), cache(Chooser.carrying)
         self._priced_as = cache(lambda chooser, usual: replace(chooser, usual=usual))
         self._choosers: dict[tuple[object, ...], Chooser] = {}
         bound = {**self._annotations(), **inputs}
@@ -116,31 +95,27 @@ class ShardingProblem:
             bound if options.auto else infer_inputs(program, self.assignment, self.signatures, bound)
         )
         self.pricing = Pricing(program, usual_shapes(program, options.size), bound)
+        self.variables = Variables(self.pricing)
         self._actions = self._block(program)
-        self._connect()
+        self.variables.connect()
+        self.problem, self.edge_values = self.variables.problem, self.variables.edge_values
 
     def write(self, splits: Sequence[Split], policy: Policy) -> Block:
         emitter = Emitter(policy, self.signatures, self.assignment.constants | self._by_products)
         writing = _Writing(emitter, self.problem, splits)
-        emitter.hubs = {key: writing.layouts(variable)[0][0] for key, variable in self._hubs.items()}
+        emitter.hubs = {key: writing.layouts(variable)[0][0] for key, variable in self.variables.hubs.items()}
         for action in self._actions:
             action(writing)
         return widen_sums(replace(self.program, nodes=emitter.finish(), mesh=None), policy.strict)
 
-    def weighted(self, weights: Mapping[Value, float]) -> Problem:
-        """The problem in which the moving of some values counts so many times over."""
-        edges = [
-            edge._replace(repeats=edge.repeats * weights[value]) if value in weights else edge
-            for edge, value in zip(self.problem.edges, self.edge_values)
-        ]
-        return replace(self.problem, edges=edges)
-
     @cached_property
     def _read(self) -> set[Value]:
         """The values whose elements some op may read."""
-        return {
-            value for node in self.program.walk() if not ignores_by_products(node) for value in uses(node)
-        }
+        samples = {node.name: node for node in self.program.walk()}.values()
+        ignoring = {node.name for node in samples if ignores_by_products(node)}
+        if not ignoring:
+            return self._used
+        return {value for node in self.program.walk() if node.name not in ignoring for value in uses(node)}
 
     @cached_property
     def _viewed(self) -> set[Value]:
@@ -152,7 +127,9 @@ class ShardingProblem:
         bound: dict[Value, Layout] = {}
         for node in self.program.walk():
             if node.name in INPUT_NAMES or node.name.startswith("dist_op."):
-                bound |= {value: value.layout for value in leaves(node.results) if value.layout}
+                for value in leaves(node.results):
+                    if value.layout:
+                        bound[value] = value.layout
             elif node.name in OUTPUT_NAMES and node.name != FETCH and (layout := port(node).layout):
                 bound.setdefault(port(node), layout)
         return bound
@@ -162,22 +139,22 @@ class ShardingProblem:
 
     def _node(self, node: Node) -> Action:
         mesh, name = self.assignment.mesh[node], node.name
-        operands, results = leaves(node.operands), leaves(node.results)
+        if name in INPUT_NAMES:
+            return self._input(node, mesh)
         if name == TASK:
-            self._repeats = node.attrs["trips"] or 1
+            self.variables.repeats = node.attrs["trips"] or 1
             return lambda w: w.emitter.add(node)
         if node.blocks:
             return self._control_flow(node, mesh)
+        operands, results = leaves(node.operands), leaves(node.results)
         if node in self.assignment.local_nodes:
             self._want_whole(operands, mesh)
             return lambda w: w.emitter.place(node, mesh, [None] * len(operands), [None] * len(results))
-        if name in INPUT_NAMES:
-            return self._input(node, mesh)
         if name in OUTPUT_NAMES:
             return self._output(node, mesh)
         if name in (RESHARD, SHARD_TENSOR):
             return self._reshard(node, operands, results)
-        if name in REINTERPRETING or name in (TO_LOCAL, FROM_LOCAL):
+        if name in VIEWING or name == FROM_LOCAL:
             return self._reinterpret(node, mesh)
         if name.startswith(("dist_op.", "comm.")) or is_paddle_collective(node):
             raise CompileError(f"{name} belongs to a program that is already partitioned", node.location)
@@ -190,7 +167,9 @@ class ShardingProblem:
         stored, loaded, factors = elements
         if id(elements) not in self._array_variables:
             tensors = [value.tensor for value in stored + loaded]
-            self._array_variables[id(elements)] = self._add(Chooser(factors, mesh, tensors), stored, [])
+            self._array_variables[id(elements)] = self.variables.add(
+                Chooser(factors, mesh, tensors), stored, []
+            )
         variable, operands, results = (
             self._array_variables[id(elements)],
             leaves(node.operands),
@@ -199,9 +178,9 @@ class ShardingProblem:
         self._want_whole([value for value in operands if value not in stored], mesh)
         for value in results:
             if value in loaded:
-                self._sources[value] = _Source(variable, loaded.index(value), self._repeats)
+                self.variables.give(variable, value, loaded.index(value))
             else:
-                self._add(self._fixed(Layout.replicated(mesh, value.ndim)), [], [value])
+                self.variables.add(self.variables.whole(value, mesh), [], [value])
 
         def emit(w: _Writing) -> None:
             chosen = dict(zip(stored + loaded, chain(*w.layouts(variable))))
@@ -213,40 +192,19 @@ class ShardingProblem:
 
         return emit
 
-    def _add(
-        self, chooser: Chooser, operands: Sequence[Value], results: Sequence[Value], written: bool = False
-    ) -> int:
-        variable = self.problem.add(chooser, self._repeats)
-        for at, value in enumerate(operands):
-            self._uses.setdefault(value, []).append(_Use(variable, at, written))
-        for at, value in enumerate(results):
-            self._sources[value] = _Source(variable, at, self._repeats)
-        return variable
-
-    def _fixed(self, layout: Layout) -> Chooser:
-        return self._bound(layout, layout.mesh.names)
-
-    def _free(self, value: Value, mesh: Mesh, pending: bool, held: float = 0) -> Chooser:
-        return self._carrying(
-            Tensor(value.shape, value.dtype), mesh, pending, held, self.pricing.tensor(value)
-        )
-
     def _want_whole(self, values: Sequence[Value], mesh: Mesh) -> None:
         for value in values:
             if value not in self.assignment.local:
-                self._add(self._fixed(Layout.replicated(mesh, value.ndim)), [value], [])
+                self.variables.add(self.variables.whole(value, mesh), [value], [])
 
     def _input(self, node: Node, mesh: Mesh) -> Action:
-        layout = self._input_layouts.get(value := port(node))
-        variable = self._add(
-            self._fixed(layout)
-            if layout
-            else self._resident(self._free(value, mesh, False, INPUT_MEMORY_WEIGHT)),
-            [],
-            [value],
-        )
+        if layout := self._input_layouts.get(value := port(node)):
+            chooser = self.variables.fixed(layout)
+        else:
+            chooser = self._resident(self.variables.free(value, mesh, False, INPUT_MEMORY_WEIGHT))
+        variable = self.variables.add(chooser, (), [value])
         self._input_variables[node.attrs[INPUT_NAMES[node.name]]] = variable
-        return lambda w: w.emitter.place(node, mesh, [], w.layouts(variable)[1])
+        return lambda w: w.emitter.like(node, [], [w.emitter.define(value, w.layout(variable))], mesh)
 
     def _output(self, node: Node, mesh: Mesh) -> Action:
         value, results = port(node), leaves(node.results)
@@ -256,12 +214,15 @@ class ShardingProblem:
             variable = self._input_variables[
                 node.attrs["output_name"] if "state" in node.attrs else self._state_of[value]
             ]
-            self._uses.setdefault(value, []).append(_Use(variable, 0, False))
+            self.variables.feed(value, variable)
         else:
-            variable = self._add(
-                self._fixed(layout) if layout else self._free(value, mesh, False), [value], []
+            variable = self.variables.add(
+                self.variables.fixed(layout) if layout else self.variables.free(value, mesh, False),
+                [value],
+                [],
             )
-        self._sources.update(dict.fromkeys(results, _Source(variable, 0, self._repeats)))
+        for result in results:
+            self.variables.give(variable, result)
 
         def emit(w: _Writing) -> None:
             (final,) = w.layouts(variable)[0]
@@ -281,7 +242,7 @@ class ShardingProblem:
         )
         if shows_terms:
             layout = Layout(layout.mesh, layout.dims)
-        self._add(self._fixed(layout), operands, results, written=node.name == RESHARD)
+        self.variables.add(self.variables.fixed(layout), operands, results, written=node.name == RESHARD)
 
         def emit(w: _Writing) -> None:
             w.emitter.alias(result, source, layout, node, only=bool(shows_terms))
@@ -297,51 +258,60 @@ class ShardingProblem:
         if node.name == FROM_LOCAL:
             self._want_whole(operands, mesh)
         chooser = Bound(leaves(needs), leaves(gives))
-        self._add(chooser, operands if any(needs) else [], results if any(gives) else [])
+        self.variables.add(chooser, operands if any(needs) else [], results if any(gives) else [])
         return lambda w: w.emitter.place(node, mesh, needs, gives)
 
     def _compute(self, node: Node, mesh: Mesh, operands: list[Value], results: list[Value]) -> Action:
-        signature = self.signatures.of(node, mesh)
-        if signature.unbounded:
-            signature = signature.with_bounded(
-                tuple(at for at in signature.unbounded if self._is_bounded(node, at))
-            )
-        if signature.bounded_by is not None and all(
-            self._is_bounded(node, at) for at in signature.bounded_by
-        ):
-            self._bounded.update(leaves(node.results[:1]))
-        if any(results[at] in self._read for at in signature.factors.by_products):
-            signature = Signature(node, mesh, with_rule=False)  # the rule does not say how that result lies
-        if signature.rule is None:
-            self.fallbacks.setdefault(node.name, node)
-        if signature.is_random:  # each replica would draw its own numbers, so one rank draws for all
-            signature = Signature(node, Mesh(mesh.ids[:1]), with_rule=False)
-        used = [value in self._used for value in results]
+        signature, used = self._signature(node, mesh, results), list(map(self._used.__contains__, results))
         if signature.factors.expanded and not any(used):
             used = [True] * len(used)
         chooser = self._chooser(signature, used)
         if signature.rule and (usual := self.pricing.nodes.get(node)):
             chooser = self._priced_as(chooser, self._chooser(self.signatures.of(usual, signature.mesh), used))
-        variable = self._add(
-            self._resident(chooser) if node.name == ACCUMULATE else chooser, operands, results
-        )
+        if node.name == ACCUMULATE:
+            chooser = self._resident(chooser)
+        variable = self.variables.add(chooser, operands, results)
         if node.name in (ACCUMULATE, COLLECT):  # what the trips leave is resharded once
-            self._sources[results[0]] = _Source(variable, 0, 1)
+            self.variables.count(results[0], 1)
         for at in signature.factors.by_products:  # no kernel reads it, so another mesh makes zeros of its own
-            del self._sources[results[at]]
+            del self.variables.sources[results[at]]
             self._by_products[results[at]] = _zeros_for(results[at])
-        kept = [
-            (value, value.layout)
-            for value in results
-            if self.keep and value.layout and value in self._sources
-        ]
-        for value, layout in kept:
-            given = Value(value.tensor)
-            self._sources[given] = self._sources[value]._replace(repeats=KEPT_TYPE_REPEATS)
-            self._add(self._fixed(layout), [given], [value])
 
         def emit(w: _Writing) -> None:
             w.emitter.split(node, signature, w.splits[variable], used)
+
+        return self._keeping_types(node, emit) if self.keep else emit
+
+    def _signature(self, node: Node, mesh: Mesh, results: list[Value]) -> Signature:
+        """A node's signature, given what is known of its operands and of the users of its results."""
+        signature = self.signatures.of(node, mesh)
+        if signature.unbounded:
+            bounded = [at for at in signature.unbounded if self._is_bounded(node, at)]
+            signature = signature.with_bounded(tuple(bounded))
+        needed = signature.bounded_by
+        if needed is not None and all(self._is_bounded(node, at) for at in needed):
+            self._bounded.update(leaves(node.results[:1]))
+        if (by_products := signature.factors.by_products) and any(
+            results[at] in self._read for at in by_products
+        ):
+            signature = Signature(node, mesh, with_rule=False)  # the rule does not say how that result lies
+        if signature.rule is None:
+            self.fallbacks.setdefault(node.name, node)
+        if signature.is_random:  # each replica would draw its own numbers, so one rank draws for all
+            return Signature(node, Mesh(mesh.ids[:1]), with_rule=False)
+        return signature
+
+    def _keeping_types(self, node: Node, emit_op: Action) -> Action:
+        """Hold the results of an op to the layouts that their types have."""
+        sources = self.variables.sources
+        kept = [(value, value.layout) for value in leaves(node.results) if value.layout and value in sources]
+        for value, layout in kept:
+            sources[given := Value(value.tensor)] = sources[value]
+            self.variables.count(given, KEPT_TYPE_REPEATS)
+            self.variables.add(self.variables.fixed(layout), [given], [value])
+
+        def emit(w: _Writing) -> None:
+            emit_op(w)
             for value, layout in kept:
                 if value in w.emitter.versions:
                     w.emitter.pin(value, layout, node)
@@ -369,30 +339,33 @@ class ShardingProblem:
             """The variables of conditions, bounds or counters, which every rank must see."""
             if is_local:
                 return [None] * len(values)
-            return [self._add(self._fixed(Layout.replicated(mesh, value.ndim)), [], []) for value in values]
+            return [self.variables.add(self.variables.whole(value, mesh), [], []) for value in values]
 
         def feed(values: Sequence[Value], variables: Sequence[int | None]) -> None:
             self._want_whole(values if is_local else [], mesh)
             for value, variable in zip(values, variables):
                 if variable is not None:
-                    self._uses.setdefault(value, []).append(_Use(variable, 0, False))
+                    self.variables.feed(value, variable)
 
         controls = steering(flow.controls)
         carried = [None if is_local else self._carried(node, edge, mesh) for edge in flow.edges()]
         entering = controls + carried[: len(flow.initial)]
         # A loop that fills an array makes a dynamic dimension, and so is priced as one.
         trips = ASSUMED_TRIPS if self._arrays.keys().isdisjoint(node.blocks[0].nodes) else NOMINAL_EXTENT
-        outside, self._repeats = self._repeats, self._repeats * (trips if flow.is_loop else 1)
+        outside, self.variables.repeats = (
+            self.variables.repeats,
+            self.variables.repeats * (trips if flow.is_loop else 1),
+        )
         arguments, leaving = steering(flow.counters) + carried, steering(flow.conditions) + carried
         for argument, variable in zip(flow.counters + flow.arguments, arguments):
             if variable is not None:
-                self._sources[argument] = _Source(variable, 0, self._repeats)
+                self.variables.give(variable, argument)
         feed(leaves(node.operands), entering)
         bodies = []
         for block in node.blocks:
             bodies.append(self._block(block))
             feed(block.yields, leaving)
-        self._repeats = outside
+        self.variables.repeats = outside
 
         def emit(w: _Writing) -> None:
             def taken(values: Sequence[Value], variables: Sequence[int | None]) -> list[Value]:
@@ -419,48 +392,19 @@ class ShardingProblem:
                 cause = f"{node.name} is given {value.tensor} for a result that is {result.tensor}"
                 raise CompileError(cause, node.location)
         if self.keep and result.layout:
-            return self._add(self._fixed(result.layout), [], [result])
+            return self.variables.add(self.variables.fixed(result.layout), [], [result])
         if node.name in (SCF_IF, SCF_FOR) and not result.ndim:  # a scalar's type cannot hold a layout
-            return self._add(self._fixed(Layout.replicated(mesh, 0)), [], [result])
+            return self.variables.add(self.variables.whole(result, mesh), [], [result])
         may_be_pending = node.name not in LOOPS
-        return self._add(self._free(result, self.assignment.home[result], may_be_pending), [], [result])
-
-    def _connect(self) -> None:
-        """Join each value to its users. Users on one mesh go through a hub, whose reshard they share."""
-        problem = self.problem
-        for value, wanted in self._uses.items():
-            if value not in self._sources:  # a constant, which is free in any layout
-                continue
-            producer, result, repeats = self._sources[value]
-            tensor, repeats = self.pricing.tensor(value), repeats * self.pricing.weight(value)
-            meshes = [problem.choosers[use.variable].mesh for use in wanted]
-            hubs: dict[Mesh, int] = {}
-            if len(wanted) > 1 and not self._is_whole(producer, result, meshes):
-                for mesh, count in Counter(meshes).items():
-                    if count > 1:
-                        hubs[mesh] = self._hubs[value, mesh] = problem.add(self._free(value, mesh, True))
-                        problem.edges.append(Edge(producer, result, hubs[mesh], 0, tensor, repeats))
-            for (consumer, operand, written), mesh in zip(wanted, meshes):
-                start = (hubs[mesh], 0) if mesh in hubs and not written else (producer, result)
-                problem.edges.append(Edge(*start, consumer, operand, tensor, repeats, written))
-            self.edge_values += [value] * (len(problem.edges) - len(self.edge_values))
-
-    def _is_whole(self, producer: int, result: int, meshes: Sequence[Mesh]) -> bool:
-        chooser = self.problem.choosers[producer]
-        if not isinstance(chooser, Bound):
-            return False
-        layout = chooser.layouts(())[1][result]
-        return layout.is_replicated and all(mesh == layout.mesh for mesh in meshes)
+        return self.variables.add(
+            self.variables.free(result, self.assignment.home[result], may_be_pending), [], [result]
+        )
 
 
 def _zeros_for(value: Value) -> Node:
     """An op that makes zeros in place of a value. A dynamic size becomes 0."""
     attrs = {"shape": tuple(max(n, 0) for n in value.shape), "value": 0, "dtype": Word(value.dtype)}
     return Node("prim.full", [], [value], attrs)
-
-
-def _bound(layout: Layout, names: object) -> Chooser:
-    return Bound([layout], [layout])
 
 
 def _declared(node: Node, value: Value) -> Layout:

@@ -98,7 +98,9 @@ class _Cases:
         for gathers, reductions, residency in self._cases():
             if (gathers, reductions) not in solved:
                 weights = dict.fromkeys(self._weights, gathers) | dict.fromkeys(self._gradients, reductions)
-                search = Search(planner.sharding.weighted(weights), options.cost, options.strict, rough=True)
+                search = Search(
+                    planner.sharding.variables.weighted(weights), options.cost, options.strict, rough=True
+                )
                 solved[gathers, reductions] = tuple(search.solve(price))
             plan = written(splits := solved[gathers, reductions])
             links = set(gathers_of(opened(plan.boxed), Meter(plan.boxed, plan.cost)).values())

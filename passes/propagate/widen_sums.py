@@ -14,7 +14,8 @@ from distir.planning.pending import SHORT_RANGE, WIDE, has_wide_terms
 
 def widen_sums(program: Block, strict: bool = False) -> Block:
     """A propagated program in which every op that makes or takes such terms works in float32."""
-    if not any(_holds_terms(value) for node in program.walk() for value in leaves(node.results)):
+    short = (v for node in program.walk() for v in leaves(node.results) if v.tensor.dtype in SHORT_RANGE)
+    if not any(map(_holds_terms, short)):
         return program
     return _Widening(strict).block(program)
 

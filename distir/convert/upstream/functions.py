@@ -8,6 +8,7 @@ from xdsl.ir import Operation
 
 from distir.dialects.attributes import value_of
 from distir.dialects.naming import locate, pir_name
+from distir.dialects.xdsl_internals import ops_in
 from distir.errors import CompileError
 from distir.limits import MAX_NESTING, MAX_OPS
 
@@ -35,7 +36,7 @@ class Functions:
     """The functions that a module defines, by name."""
 
     def __init__(self, module: ModuleOp) -> None:
-        self._ops = list(module.ops)
+        self._ops = ops_in(module.body.block)
         self.defined = {_symbol(op): op for op in self._ops if op.name == FUNCTION and op.regions[0].blocks}
         self._sizes: dict[Operation, int] = {}
 
