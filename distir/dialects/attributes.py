@@ -145,13 +145,13 @@ DIST_ATTRS = (MeshAttr, PlacementAttr, TensorDistAttr, OperationDistAttr)
 
 @lru_cache(CACHE_SIZE)
 def _read_body(name: str, body: str) -> Attribute:
-    from distir.dialects.syntax.grammar import read  # the grammar builds these attributes
+    from distir.dialects.syntax.lines import read_value  # which builds these attributes
 
     text, kind = body, None
     if kinded := re.search(r' as "([^"\\]*)"\Z', body):
         text, kind = body[: kinded.start()], kinded[1]
     mesh = re.fullmatch(MESH, text) if name == MeshAttr.name else None
-    value = read_mesh(mesh) if mesh else read("value", text)
+    value = read_mesh(mesh) if mesh else read_value(text)
     attr = _wrap(value, kind, text)
     if attr.name != name:
         raise FormatError(f"#{name} cannot hold {text:.80}")

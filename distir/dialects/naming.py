@@ -5,13 +5,12 @@ from functools import cache
 
 from xdsl.dialects.builtin import UnregisteredOp
 from xdsl.ir import Attribute, Operation, Region, SSAValue
-from xdsl.utils.exceptions import DiagnosticException
 
 from distir.dialects import comm, dist, micro_batches, pir
 from distir.dialects.declared import DeclaredOp
 from distir.dialects.xdsl_internals import locate as locate
 from distir.dialects.xdsl_internals import new_op
-from distir.errors import FormatError, Location
+from distir.errors import Location
 
 _RENAMED = ("builtin.", "cf.")
 """Paddle's dialects whose names xDSL uses too."""
@@ -49,18 +48,3 @@ def create_op(
     if declared := _DECLARED.get(name):
         attributes = declared.as_declared(attributes)
     return new_op(op_class(name), operands, result_types, attributes, regions, location)
-
-
-def verify_op(op: Operation) -> None:
-    """Run one op's verifier. A failure names its place, where xDSL's prints the whole module."""
-    try:
-        op.verify_()
-    except DiagnosticException as error:
-        raise op_fault(op, error) from None
-
-
-def op_fault(op: Operation, error: Exception) -> FormatError:
-    """A verifier's failure as an error at its op's place."""
-    return FormatError(
-        f"{pir_name(op)}: {' '.join(str(error).split()) or 'does not verify':.600}", locate(op)
-    )

@@ -44,7 +44,7 @@ _NAME = AnyOf.get(StringAttr, BytesAttr, ValueAttr)
 """xDSL reads a string that is not ASCII as bytes, and one from Paddle's JSON may carry its kind."""
 
 
-class _PortOp(IRDLOperation):
+class PortOp(IRDLOperation):
     """An input or an output."""
 
     NAMED_BY: ClassVar[str] = "name"
@@ -54,7 +54,7 @@ class _PortOp(IRDLOperation):
         require(is_text, f"the attribute {self.NAMED_BY} must be a string")
 
 
-class _InputOp(_PortOp):
+class _InputOp(PortOp):
     result = result_def()
 
     def __init__(self, name: str, type: Attribute) -> None:
@@ -87,7 +87,7 @@ class KeywordOp(_InputOp):
 
 
 @irdl_op_definition
-class FetchOp(_PortOp):
+class FetchOp(PortOp):
     """An output that every rank gets whole."""
 
     name = "pd_op.fetch"
@@ -99,7 +99,7 @@ class FetchOp(_PortOp):
         super().__init__(operands=[input], result_types=[input.type], attributes={"name": StringAttr(name)})
 
     def verify_(self) -> None:
-        _PortOp.verify_(self)
+        PortOp.verify_(self)
         if self.result:
             both = (describe(self.input.type) is None) == (describe(self.result.type) is None)
             require(both, f"the result must be like {type_text(self.input.type)}")
@@ -107,7 +107,7 @@ class FetchOp(_PortOp):
 
 
 @irdl_op_definition
-class ShadowOutputOp(_PortOp):
+class ShadowOutputOp(PortOp):
     """An output that stays in its operand's layout."""
 
     name = "pir.builtin.shadow_output"

@@ -180,6 +180,16 @@ class HookedParser(Parser):
         """The class that the context has for a name, which may leave out the enclosing op's dialect."""
         return self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack)
 
+    def enclosing_dialects(self) -> tuple[str, ...]:
+        """The dialects of the ops that are being parsed, which an inner op's name may leave out."""
+        return tuple(self._parser_state.dialect_stack)
+
+    def define(self, name: str, value: SSAValue, position: int) -> None:
+        """Bind a name that stands, with its `%`, at an offset in the text."""
+        self._register_ssa_definition(
+            name, (value,), Span(position, position + len(name) + 1, self.lexer.input)
+        )
+
     def parse_tensor_element(self) -> Any:
         """One element of a dense attribute, as something with the method `to_type`."""
         return super()._parse_tensor_literal_element()

@@ -1,7 +1,8 @@
 """Reads and prints modules in MLIR syntax."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
 from io import StringIO
 from typing import Any
 
@@ -12,7 +13,6 @@ from xdsl.printer import Printer
 
 from distir.arguments import unexpected
 from distir.dialects.attributes import MeshAttr
-from distir.dialects.syntax import tokens as tokens
 from distir.dialects.syntax.mlir_parser import MlirSource, new_context
 from distir.dialects.types import LaidOut
 from distir.dialects.verification import verify_module
@@ -35,17 +35,44 @@ def parse_mlir(
     return module
 
 
-class _AliasingPrinter(Printer):
-    """Prints each mesh by a name, and keeps in `aliases` the name of each mesh's own text."""
+class _Printer(Printer):
+    """Prints each mesh by a name, and works out the text of repeated attributes and types only once."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.aliases: dict[str, str] = {}
+        """The name of each mesh, by the mesh's own text."""
+        self._texts: dict[Hashable, tuple[str, object]] = {}
 
     def _alias(self, mesh: MeshAttr) -> str:
         return self.aliases.setdefault(mesh.body, f"#mesh{len(self.aliases) or ''}")
 
+    def _once(self, key: Hashable, parts: object, print_anew: Callable[[], None]) -> None:
+        """Print the text that is known under `key`. The `parts` whose ids are in the key are kept alive."""
+        if known := self._texts.get(key):
+            return self.print_string(known[0])
+        outer, self.stream = self.stream, (own := StringIO())
+        print_anew()
+        self.stream = outer
+        outer.write(text := own.getvalue())
+        if "\n" not in text:  # else it depends on the indent
+            self._texts[key] = text, parts
+
+    def print_attr_dict(self, attr_dict: Mapping[str, Attribute]) -> None:
+        values = tuple(attr_dict.values())
+        self._once((*attr_dict, *map(id, values)), values, partial(super().print_attr_dict, attr_dict))
+
+    def print_function_type(
+        self, input_types: Iterable[Attribute], output_types: Iterable[Attribute]
+    ) -> None:
+        types = tuple(input_types), tuple(output_types)
+        key = len(types[0]), *map(id, types[0] + types[1])
+        self._once(key, types, partial(super().print_function_type, *types))
+
     def print_attribute(self, attribute: Attribute) -> None:
+        self._once(id(attribute), attribute, partial(self._print_anew, attribute))
+
+    def _print_anew(self, attribute: Attribute) -> None:
         if isinstance(attribute, MeshAttr):
             self.print_string(self._alias(attribute))
         elif isinstance(attribute, LaidOut):
@@ -57,7 +84,7 @@ class _AliasingPrinter(Printer):
 
 def print_mlir(module: ModuleOp, dialects: Iterable[Dialect] = (), **options: bool) -> str:
     """`to_mlir` with the options of xDSL's printer, and the resources of some dialects."""
-    printer = _AliasingPrinter(stream=(stream := StringIO()), **options)
+    printer = _Printer(stream=(stream := StringIO()), **options)
     with paused_gc():
         printer.print_op(module)
         printer.print_metadata(dialects)

@@ -13,6 +13,7 @@ from xdsl.ir import Operation
 import distir
 from distir.dialects.attributes import OpDist, attribute_of, value_of
 from distir.dialects.naming import create_op, locate, pir_name
+from distir.dialects.syntax import lines
 from distir.dialects.syntax.mlir_parser import new_context
 from distir.dialects.types import describe, tensor_type
 from distir.errors import FormatError
@@ -97,7 +98,8 @@ def test_a_program_comes_back_byte_for_byte():
 
 
 def test_the_grammar_alone_reads_the_same(monkeypatch):
-    monkeypatch.setattr(pir_parser, "read_tail", lambda text: None)
+    for module in pir_parser, lines:
+        monkeypatch.setattr(module, "read_tail", lambda text: None)
     assert reread(PROGRAM) == PROGRAM
 
 

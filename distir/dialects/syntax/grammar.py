@@ -3,9 +3,8 @@
 import re
 from collections.abc import Callable
 from functools import cache
-from importlib.resources import files
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken
 from xdsl.dialects.builtin import StringAttr
@@ -13,45 +12,11 @@ from xdsl.ir import Attribute
 
 from distir.dialects.attributes import OpDist, attribute_of
 from distir.dialects.syntax import tokens as tokens
+from distir.dialects.syntax.statements import Argument, Fault, Marker, Statement, source, terminal
 from distir.dialects.types import NULL_TYPE, OpaqueType, tensor_type, vec_type
 from distir.errors import DistirError, FormatError
 from distir.layout import Layout, Mesh
 from distir.limits import MAX_NESTING
-
-
-class Fault(FormatError):
-    """An error at an offset into the text that was given to `read`."""
-
-    def __init__(self, cause: str, offset: int) -> None:
-        super().__init__(cause)
-        self.offset = offset
-
-
-class Statement(NamedTuple):
-    """An op's line. One that opens a region has no operand types, and a loop may have no result types."""
-
-    form: str
-    results: list[str]
-    name: str
-    operands: list[str]
-    attributes: dict[str, Attribute]
-    operand_types: list[Attribute] | None
-    result_types: list[Attribute] | None
-
-
-class Argument(NamedTuple):
-    """A block argument or keyword as the text defines it, which may be without a type."""
-
-    name: str
-    attributes: dict[str, Attribute]
-    type: Attribute | None
-
-
-class Marker(NamedTuple):
-    """Any other line, by the name of its rule."""
-
-    form: str
-    arguments: list[Argument]
 
 
 def _at(token: Token, build: Callable[..., Any], *parts: Any) -> Any:
@@ -82,13 +47,6 @@ def _opaque_type(text: str) -> Attribute:
     if text.startswith(("builtin.tensor<", "pd_op.tensor<")):
         raise FormatError(f"unknown type {text:.80}")
     return OpaqueType(StringAttr(text))
-
-
-def dist_tensor(shaped: str, layout: Layout | None, spelled: str = "") -> Attribute:
-    """The distributed type for a shape and dtype such as `4x8xf32`, and a layout as it was `spelled`."""
-    if layout is None:
-        raise FormatError("a distributed tensor needs a mesh")
-    return tensor_type(*tokens.shaped(shaped), layout, spelled)
 
 
 def _is_entry(value: Any) -> bool:
@@ -150,7 +108,7 @@ class _Builder(Transformer[Token, Any]):
         return found
 
     def dist_tensor(self, children: list[Any]) -> Any:
-        return _at(children[0], dist_tensor, str(children[0]), children[1])
+        return _at(children[0], tokens.dist_tensor, str(children[0]), children[1])
 
     def vec(self, children: list[list[Attribute]]) -> Attribute:
         return vec_type(children[0])
@@ -189,18 +147,6 @@ class _Builder(Transformer[Token, Any]):
 
     def end_line(self, _: object) -> Marker:
         return Marker("end", [])
-
-
-@cache
-def source() -> str:
-    """The text of the pir grammar."""
-    return files("distir.grammar").joinpath("pir.lark").read_text(encoding="utf-8")
-
-
-@cache
-def terminal(name: str) -> str:
-    """The regular expression of one of the grammar's terminals."""
-    return re.findall(rf"^{name}(?:\.\d)?: +/(.*)/$", source(), re.MULTILINE)[0]  # type: ignore[no-any-return]
 
 
 @cache

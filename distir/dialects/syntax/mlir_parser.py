@@ -1,4 +1,4 @@
-"""xDSL's MLIR parser, with distir's limits, located errors, and a cache for lines that repeat."""
+"""xDSL's MLIR parser, with distir's limits and located errors."""
 
 import re
 from bisect import bisect_right
@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any, TypeVar
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import FunctionType, UnknownLoc, UnregisteredOp
+from xdsl.dialects.builtin import UnknownLoc, UnregisteredOp
 from xdsl.ir import Attribute, Operation
 from xdsl.parser import Parser
 from xdsl.universe import Universe
@@ -17,9 +17,10 @@ from xdsl.utils.exceptions import ParseError
 from distir.dialects.attributes import attribute_of
 from distir.dialects.catalog import COMPUTE_DIALECTS, DIALECTS
 from distir.dialects.naming import op_class
-from distir.dialects.syntax.grammar import terminal
 from distir.dialects.syntax.mlir_floats import FloatParser
-from distir.dialects.xdsl_internals import location_attr, resume_from
+from distir.dialects.syntax.mlir_repeats import RepeatParser
+from distir.dialects.syntax.statements import terminal
+from distir.dialects.xdsl_internals import location_attr
 from distir.errors import DistirError, FormatError, Location
 from distir.limits import MAX_NESTING
 
@@ -27,7 +28,6 @@ T = TypeVar("T")
 
 _BRACKETED_TYPES = re.compile(r"\([^()\n]*+(?:\([^()\n]*+\)[^()\n]*+)*+\)(?!\s*+->)")
 """A list of types in round brackets, which is not the start of a function's type."""
-_LONGEST_REMEMBERED = 1 << 14
 
 
 def new_context() -> Context:
@@ -72,36 +72,13 @@ class MlirSource:
             ) from None
 
 
-class _Parser(FloatParser):
+class _Parser(RepeatParser, FloatParser):
     """Gives each op its location, and keeps unknown ops as the pir reader does."""
 
     def __init__(self, context: Context, source: MlirSource) -> None:
         super().__init__(context, source.text, source.filename)
         self.arguments: list[str] = []
         self.source, self.depth = source, 0
-        self.seen: dict[tuple[str, str], tuple[Any, int]] = {}
-
-    def remembered(self, parse: Callable[[], Any]) -> Any:
-        """Parse a phrase once for all lines that end alike, as those of repeated layers do."""
-        text, start = self.source.text, self.pos
-        stop = text.find("\n", start, start + _LONGEST_REMEMBERED)
-        if stop < 0:
-            return parse()
-        key = parse.__name__, text[start:stop]
-        if key in self.seen:
-            found, length = self.seen[key]
-            resume_from(self, start + length)
-            return found
-        found = parse()
-        if not text[stop : self.pos].strip():  # else the phrase went on past the line
-            self.seen[key] = found, min(self.pos, stop) - start
-        return found
-
-    def parse_optional_attr_dict(self) -> dict[str, Attribute]:
-        return dict(self.remembered(super().parse_optional_attr_dict))
-
-    def parse_function_type(self) -> FunctionType:
-        return self.remembered(super().parse_function_type)  # type: ignore[no-any-return]
 
     def parse_optional_argument(self, expect_type: bool = True) -> Any:
         argument = super().parse_optional_argument(expect_type)

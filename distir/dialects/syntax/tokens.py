@@ -5,8 +5,10 @@ import re
 from functools import lru_cache
 from typing import Any
 
+from xdsl.ir import Attribute
+
 from distir.dialects.syntax.spelling import NULL, PADDLE_REDUCTIONS
-from distir.dialects.types import DTYPES, MLIR_DTYPES
+from distir.dialects.types import DTYPES, MLIR_DTYPES, tensor_type
 from distir.errors import FormatError, LayoutError
 from distir.graph.nodes import Rounded, Word
 from distir.layout import Layout, Mesh, Partial, Placement, Replicate, Shape, Shard
@@ -81,6 +83,13 @@ def shaped(text: str) -> tuple[Shape, str]:
     if fault := shape_fault(shape):
         raise FormatError(fault)
     return shape, dtype
+
+
+def dist_tensor(text: str, layout: Layout | None, spelled: str = "") -> Attribute:
+    """The distributed type for a shape and dtype such as `4x8xf32`, and a layout as it was `spelled`."""
+    if layout is None:
+        raise FormatError("a distributed tensor needs a mesh")
+    return tensor_type(*shaped(text), layout, spelled)
 
 
 @lru_cache(CACHE_SIZE)

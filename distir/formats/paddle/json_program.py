@@ -10,8 +10,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from distir.dialects.attributes import ARRAY, BOOL, STRING, attribute_of
-from distir.dialects.naming import create_op, verify_op
+from distir.dialects.naming import create_op
 from distir.dialects.types import NULL_TYPE, describe
+from distir.dialects.verification import Verifier
 from distir.dialects.xdsl_internals import fill_block
 from distir.errors import DistirError, FormatError, Location
 from distir.formats.json_text import read_json
@@ -109,7 +110,7 @@ class _Builder:
         self.location = start
         self._locations, self._version = locations, version
         self._values: dict[int, SSAValue] = {}
-        self._op_count = 0
+        self._op_count, self._verifier = 0, Verifier()
         self._type, self._attribute = _memoized(read_type), _memoized(_read_attribute)
 
     def block(self, record: Record, depth: int) -> Block:
@@ -157,7 +158,7 @@ class _Builder:
         op = create_op(name, operands, types, attributes, regions, location)
         for result, value in zip(record["O"], op.results):
             self._define(result["%"], value)
-        verify_op(op)
+        self._verifier.verify(op)
         ops.append(op)
 
     def _define(self, number: int, value: SSAValue) -> None:

@@ -8,28 +8,26 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from distir.arguments import as_path
 from distir.dialects.attributes import SETTING_PREFIX, attribute_of
-from distir.dialects.naming import DEFINED, create_op, locate, pir_name, verify_op
+from distir.dialects.naming import DEFINED, create_op, locate, pir_name
 from distir.dialects.pir import (
     ARG_ATTRS,
     KEYWORD_PREFIX,
     NULL_VALUE,
     UNUSED_KEYWORD_TYPE,
-    YieldOp,
     settings_holder,
 )
-from distir.dialects.syntax.grammar import Argument, Fault, Marker, Statement, read
-from distir.dialects.syntax.lines import EXTENT, HEAD, Tail, read_tail
+from distir.dialects.syntax.lines import EXTENT, HEAD, Tail, read_statement, read_tail
+from distir.dialects.syntax.statements import Argument, Fault, Marker, Statement
 from distir.dialects.types import NULL_TYPE, type_text
+from distir.dialects.verification import Verifier, is_self_contained
 from distir.dialects.xdsl_internals import fill_block, set_type, type_of
 from distir.errors import FormatError, Location
-from distir.graph.nodes import ASYNC, KEYWORD, TASK, WAIT, WHILE
+from distir.graph.nodes import KEYWORD, WHILE
 from distir.limits import MAX_FILE_BYTES, MAX_NESTING, MAX_OPS
 from distir.support import paused_gc
 
 _UNTYPED = NoneType()
 """Stands in where the text defines a value without its type, until a use gives that."""
-_PLACED = (YieldOp.name, TASK, WAIT)
-"""The ops whose verifiers also look at where they stand, as those of async ops do."""
 
 _OP_LINE = re.compile(r'[ \t]*+(?:\([^()\n]*+\)\s*+=\s*+"|\^kw:)')
 _OPENING = re.compile(r"[ \t]*+\{\s*+(?://.*)?|(?![ \t]*+//).*\{\s*+")
@@ -104,8 +102,9 @@ class _Parser:
         if holder := settings_holder(module):
             for name in [name for name in holder.attributes if name.startswith(SETTING_PREFIX)]:
                 module.attributes[name] = holder.attributes.pop(name)
+        verifier = Verifier()
         for op in self.unverified.values():
-            verify_op(op)
+            verifier.verify(op)
         return module
 
     def at(self, index: int) -> Location:
@@ -148,8 +147,7 @@ class _Parser:
                         new(Location, (filename, index + 1, head.start(1), line)),
                     )
                     if op.name in DEFINED:
-                        is_placed = op.name in _PLACED or ASYNC in op.attributes
-                        self.unverified.setdefault(op if is_placed else (name, rest), op)
+                        self.unverified.setdefault((name, rest) if is_self_contained(op) else op, op)
                     continue
             resume = self.read_other(index, offset)
             if not self.scopes:
@@ -165,7 +163,7 @@ class _Parser:
         if not text:
             return end
         try:
-            statement = _read_statement(text)
+            statement = read_statement(text)
         except Fault as fault:
             raise self.explain(fault, text, index) from None
         location = self.at(index)
@@ -301,15 +299,6 @@ class _Parser:
         for value, initial in self.untyped:
             if type_of(value) is _UNTYPED:
                 set_type(value, UNUSED_KEYWORD_TYPE if initial is None else type_of(initial))
-
-
-def _read_statement(text: str) -> Statement | Marker:
-    if (head := HEAD.match(text)) and (tail := read_tail(text[head.end() :])):
-        results, operands = (names.split(", ") if names else [] for names in (head[1], head[3]))
-        return Statement(
-            "region" if tail.operand_types is None else "operation", results, head[2], operands, *tail
-        )
-    return read("statement", text)  # type: ignore[no-any-return]
 
 
 def _is_keyword(value: SSAValue) -> bool:
