@@ -9,17 +9,20 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from distir.arguments import unexpected
+from distir.arguments import as_integer, unexpected
 from distir.errors import CompileError, LayoutError
 from distir.formats.cluster import load_cluster
 from distir.graph.nodes import port
 from distir.passes import partition
 from distir.passes.annotate import annotate_graph, match_names  # type: ignore[import-not-found, unused-ignore]
+from distir.runtime.local import this_machine
 from distir.torch.arguments import Arguments
 from distir.torch.capture.joint import Capture, Mode, capture
 from distir.torch.costs import measured
 from distir.torch.layouts import own_placements
+from distir.torch.memory import OptimizerState
 from distir.torch.program import Program, digest
+from distir.torch.schemas import type_of
 from distir.torch.state import held_by
 from distir.torch.team import Team
 
@@ -27,7 +30,9 @@ from distir.torch.team import Team
 class Compiler:
     """The user's placements and options. The first program settles how parameters and buffers lie."""
 
-    def __init__(self, team: Team, shard: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, team: Team, shard: Mapping[str, Any], optimizer_states: int, options: Mapping[str, Any]
+    ) -> None:
         if not isinstance(shard, Mapping) or not all(isinstance(name, str) for name in shard):
             raise unexpected("placements by name, such as {'*.weight': 'R, S[0]'}", shard, LayoutError)
         known = list(inspect.signature(partition).parameters)[1:]
@@ -35,13 +40,15 @@ class Compiler:
             raise CompileError(
                 f"there is no option {unknown[0]!r}; those of partition are {', '.join(known)}"
             )
+        wanted = "how many tensors the optimizer keeps for each parameter"
+        self._states = as_integer(optimizer_states, wanted, CompileError)
+        if self._states < 0:
+            raise unexpected(wanted, optimizer_states, CompileError)
         self.team, self.options = team, {"auto": not shard, **options}
-        cluster = options.get("cluster")
-        if not team.is_alone and isinstance(cluster, str) and "local" in cluster:
-            self.options["cluster"] = load_cluster(
-                cluster, partial(measured, team)
-            )  # by torch, and not by MPI
-        elif not team.is_alone and cluster is None and options.get("cost") is None:
+        if (cluster := options.get("cluster")) is not None:
+            measure_local = this_machine if team.is_alone else partial(measured, team)
+            self.options["cluster"] = load_cluster(cluster, measure_local)
+        elif not team.is_alone and options.get("cost") is None:
             self.options["cost"] = measured(team).flat()
         self._shard = {name: own_placements(given) for name, given in shard.items()}
         self._first: Program | None = None
@@ -64,9 +71,11 @@ class Compiler:
 
         captured = self.team.together(annotated, lambda each: digest(each.program))
         source = like or self._first
-        names = captured.program.inputs() if like else held_by(module)
+        held = held_by(module)
+        names = captured.program.inputs() if like else held
         pinned = {name: source.homes[name].layout for name in names if name in source.homes} if source else {}
-        program = Program(captured, self.options, pinned, self.team)
+        trained = {name: type_of(each.tensor) for name, each in held.items() if each.tensor.requires_grad}
+        program = Program(captured, self.options, pinned, OptimizerState(trained, self._states), self.team)
         self._first = self._first or program
         return program
 

@@ -36,6 +36,7 @@ def parallelize(
     kwargs: Mapping[str, Any] | None = None,
     *,
     shard: Mapping[str, Any] | None = None,
+    optimizer_states: int = 2,
     **options: Any,
 ) -> "ParallelModule":
     """A module that computes what `module` does, on all ranks of a mesh. Every one of them must call this.
@@ -43,6 +44,8 @@ def parallelize(
     `args` and `kwargs` are the arguments of a typical call, of whose tensors only the types are read. `shard`
     has placements for parameters, buffers, arguments and outputs, by name or glob. `options` are those of
     `distir.partition`. With no placements, `auto` is the default. `module` itself stays as it is.
+
+    A bound on memory leaves room for `optimizer_states` tensors like each trained parameter. Adam has two.
     """
     if not isinstance(module, nn.Module) or isinstance(module, ParallelModule):
         raise unexpected("a torch module that is not yet parallel", module, CompileError)
@@ -50,7 +53,7 @@ def parallelize(
         raise unexpected("a tuple for args", args, CompileError)
     if not isinstance(kwargs, Mapping | None):
         raise unexpected("a dict for kwargs", kwargs, CompileError)
-    compiler = Compiler(Team(device_mesh), {} if shard is None else shard, options)
+    compiler = Compiler(Team(device_mesh), {} if shard is None else shard, optimizer_states, options)
     return ParallelModule(module, compiler, Arguments(args, kwargs or {}))
 
 

@@ -8,14 +8,14 @@ from typing import Any
 
 from distir.convert.from_xdsl import read
 from distir.convert.to_xdsl import write
-from distir.errors import CompileError
 from distir.formats.pir import parse, to_pir
 from distir.graph.nodes import INPUT_NAMES, PARAMETER, RESHARD, SHADOW_OUTPUT, Block, Node, Value, port
 from distir.layout import Layout, Mesh
 from distir.passes import Plan, partition
 from distir.passes.box import BoxPass  # type: ignore[import-not-found, unused-ignore]
-from distir.passes.options import MEMORY, cost_settings, stored_size  # type: ignore[import-not-found, unused-ignore]
+from distir.passes.options import cost_settings  # type: ignore[import-not-found, unused-ignore]
 from distir.torch.layouts import home_of
+from distir.torch.memory import OptimizerState, fitted
 from distir.torch.team import Team
 
 
@@ -32,20 +32,24 @@ class SharedPlan:
         options: Mapping[str, Any],
         pinned: Mapping[str, Layout],
         alike: Mapping[str, str],
+        state: OptimizerState,
         team: Team,
     ) -> None:
         self._own: Plan | None = None
         self.planned: dict[str, Layout] = {}
         """On the first rank, the layouts that the search gave the inputs, as annotations."""
 
-        def texts() -> str:
-            if not team.leads:
-                return ""
-            plan = partition(write(program), **options)
+        def within(bound: int | None) -> Plan:
+            plan = partition(write(program), **{**options, "memory": bound})
             self.planned = {
                 name: Layout(team.mesh, each.layout.dims) for name, each in plan.manifest.inputs.items()
             }
-            self._own = plan = _at_home(plan, team.mesh, pinned, alike)
+            return _at_home(plan, team.mesh, pinned, alike)
+
+        def texts() -> str:
+            if not team.leads:
+                return ""
+            self._own = plan = fitted(within, options, state, team.mesh)
             propagated = replace(
                 plan.propagated, settings={**plan.propagated.settings, **cost_settings(plan.cost)}
             )
@@ -92,9 +96,4 @@ def _at_home(plan: Plan, mesh: Mesh, pinned: Mapping[str, Layout], alike: Mappin
         return plan
     moved = Plan(plan.source, replace(program, nodes=nodes), plan.cost, plan.fallbacks, keep=plan.keep)
     moved.searched, moved.choice = plan.searched, plan.choice
-    if (bound := stored_size(program, MEMORY)) and moved.report.peak_bytes > bound:
-        raise CompileError(
-            f"the plan fits in {bound:,} bytes a rank, but not with the DTensors that it is fed from: "
-            f"its peak is then {moved.report.peak_bytes:,} bytes"
-        )
     return moved

@@ -16,6 +16,7 @@ from distir.torch.capture.joint import Capture
 from distir.torch.emitter import SEED
 from distir.torch.halves import Ends, RankProgram
 from distir.torch.layouts import Home
+from distir.torch.memory import OptimizerState
 from distir.torch.planning import SharedPlan
 from distir.torch.team import Team
 
@@ -28,12 +29,17 @@ class Program:
     """The rank's graphs for a capture, and the `homes` of their inputs and outputs by name."""
 
     def __init__(
-        self, captured: Capture, options: Mapping[str, Any], pinned: Mapping[str, Layout], team: Team
+        self,
+        captured: Capture,
+        options: Mapping[str, Any],
+        pinned: Mapping[str, Layout],
+        state: OptimizerState,
+        team: Team,
     ) -> None:
         self.captured, self._team = captured, team
         alike = {tangent: name for name, tangent in captured.tangents.items()}
         alike |= {new: name for name, new in captured.updates.items() if new != name}
-        self.shared = SharedPlan(captured.program, options, pinned, alike, team)
+        self.shared = SharedPlan(captured.program, options, pinned, alike, state, team)
         scheduled = self.shared.scheduled
         ports = {name: port(node) for name, node in (scheduled.outputs() | scheduled.inputs()).items()}
         self.homes = {name: Home(name, v.tensor, v.layout, team) for name, v in ports.items() if v.layout}

@@ -18,6 +18,7 @@ from distir.graph.nodes import SHADOW_OUTPUT, Node, pruned
 from distir.passes.annotate import annotate_graph  # type: ignore[import-not-found, unused-ignore]
 from distir.torch import internals
 from distir.torch.capture.joint import Capture, Mode, capture
+from distir.torch.memory import OptimizerState
 from distir.torch.module import ParallelModule
 from distir.torch.program import Program, digest
 from distir.torch.state import Held, held_by
@@ -54,11 +55,8 @@ def _initialize(
     model: ParallelModule, init: Callable[[nn.Module], object], wanted: Mapping[str, Held]
 ) -> None:
     """`init` is captured and partitioned as a call is, so it may write to any part of a tensor."""
-    team, module, layouts = (
-        model.team,
-        model.original,
-        {name: model.home(name).layout for name in held_by(model)},
-    )
+    team, module = model.team, model.original
+    layouts = {name: model.home(name).layout for name in held_by(model)}
 
     def call(_: object) -> None:
         init(module)
@@ -76,7 +74,8 @@ def _initialize(
         annotate_graph(captured.program, team.mesh, layouts)
         return captured
 
-    program = Program(team.together(annotated, lambda each: digest(each.program)), {}, layouts, team)
+    captured = team.together(annotated, lambda each: digest(each.program))
+    program = Program(captured, {}, layouts, OptimizerState({}, 0), team)
     shards = program.shards({name: held.tensor for name, held in held_by(model).items()}, keeps=False)
     _, made, _ = team.together(lambda: program.forward(shards))
     _fill(model, dict(zip(program.captured.updates, made)))

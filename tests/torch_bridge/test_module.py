@@ -263,3 +263,23 @@ def test_the_graphs_pass_through_torch_compile(by_method):
             model(**given)["loss"].backward()
         assert_alike(many, one)
     assert len(seen) == 2 and any(calls(graph, "wait_tensor") for graph in seen)
+
+
+@pytest.mark.parametrize("layout", ["S[0], S[0]", "S[1], S[2]"])
+@on_ranks
+def test_split_norms_in_bfloat16_are_as_accurate_as_on_one_device(layout):
+    """The mean is far from 0, so statistics or sums that were rounded on the way would show."""
+    x, seed = (4 + torch.randn(6, 8, 40)).bfloat16(), torch.randn(6, 8, 40).bfloat16()
+
+    def results(model, dtype):
+        out = whole(model(given := x.to(dtype, copy=True).requires_grad_()))
+        out.backward(seed.to(dtype))
+        return [out, given.grad, *(whole(each.grad) for each in model.parameters())]
+
+    for norm in nn.BatchNorm1d(8), nn.LayerNorm(40), nn.GroupNorm(2, 8), nn.RMSNorm(40):
+        shard = {"input" if not isinstance(norm, nn.RMSNorm) else "x": layout}
+        many = parallel(norm.bfloat16(), x.clone().requires_grad_(), shard=shard)
+        split, one = results(many, torch.bfloat16), results(norm, torch.bfloat16)
+        norm.zero_grad()
+        for ours, theirs, truth in zip(split, one, results(norm.double(), torch.float64)):
+            assert (ours - truth).norm() <= 1.25 * (theirs - truth).norm() + 2**-9 * truth.norm(), norm

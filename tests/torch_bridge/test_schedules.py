@@ -10,6 +10,7 @@ from torch_models import MEGATRON, Decoder, batch, loss_of
 from torch_ranks import SLOW, assert_alike, assert_close, assert_steps_alike, calls, on_ranks, parallel, whole
 
 import distir
+from distir.errors import CompileError
 
 
 def saved_bytes(model, given):
@@ -55,9 +56,47 @@ def test_recomputed_dropout_drops_the_same():
 def test_a_bound_on_memory_is_met():
     one, given = Decoder(2), batch(8, 32)
     bound = int(0.6 * parallel(one, kwargs=given, shard=MEGATRON).plan.report.peak_bytes)
-    many = parallel(one, kwargs=given, shard=MEGATRON, memory=bound)
+    many = parallel(one, kwargs=given, shard=MEGATRON, memory=bound, optimizer_states=0)
     assert many.plan.report.peak_bytes <= bound
     assert_steps_alike(many, one, loss=loss_of, **given)
+
+
+@pytest.mark.parametrize(
+    ("rows", "share", "options"),
+    [
+        (16, 0.6, {"cost": distir.CostModel()}),  # with no bound, all weights stay whole
+        (256, 0.9, {"shard": {"input": "S[0], S[0]"}}),
+        (256, 0.9, {"stages": 2, "micro_batches": 4}),
+    ],
+    ids=["auto", "annotated", "stages"],
+)
+@on_ranks
+def test_a_bound_on_memory_leaves_room_for_adams_state(rows, share, options):
+    one, x = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(4))), torch.randn(rows, 32)
+
+    def need(model):
+        optimizer = torch.optim.AdamW(model.parameters())
+        whole(model(x)).square().sum().backward()
+        optimizer.step()
+        state = [each for kept in optimizer.state.values() for each in kept.values() if each.ndim]
+        return model.plan.report.peak_bytes + sum(each.to_local().nbytes for each in state)
+
+    torch.distributed.broadcast(unbounded := torch.tensor(need(parallel(one, x, **options))), 0)
+    bound = int(share * unbounded)
+    assert need(parallel(one, x, memory=bound, **options)) <= bound
+
+
+@pytest.mark.parametrize("bound", [{"memory": 50_000}, {"cluster": "h100,devices=4,memory=50000"}], ids=str)
+@on_ranks
+def test_a_plan_that_fits_only_without_the_optimizers_state_is_refused(bound):
+    one, x, options = torch.nn.Linear(64, 64), torch.ones(4, 64), {"shard": {"*": "R, R"}, **bound}
+    parallel(one, x, optimizer_states=0, **options)
+    with pytest.raises(CompileError, match=r"state takes 33,280 more \(optimizer_states=2\)"):
+        parallel(one, x, **options)
+    with pytest.raises(CompileError, match="how many tensors the optimizer keeps"):
+        parallel(one, x, optimizer_states=-1, **options)
+    one.weight.requires_grad_(False)
+    parallel(one, x, **options)
 
 
 @on_ranks
