@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Explained(Explanation):
-    """With `everything`, the text leaves out none of the cheaper collectives and quicker ranks."""
+    """An explanation that can show itself. With `everything`, no list of its text is cut short."""
 
     def __init__(self, plan: Plan, everything: bool = False) -> None:
         super().__init__(plan)

@@ -1,4 +1,4 @@
-"""Traces a layout back, one mesh axis at a time, to the nearest thing that binds it."""
+"""Traces a layout back, one mesh axis at a time, to the nearest annotation or op that fixes it."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +12,9 @@ from distir.graph.control_flow import ControlFlow
 from distir.graph.nodes import (
     FETCH,
     INPUT_NAMES,
+    MERGED,
     OUTPUT_NAMES,
+    PARAMETER,
     PYLAYER,
     RESHARD,
     SHARD_TENSOR,
@@ -34,10 +36,11 @@ class CauseKind(Enum):
     OUTPUT = auto()
     FETCH = auto()
     STATE = auto()
+    """An input is overwritten, and so ends in the layout that it came in."""
     WRITTEN = auto()
     """A `shard_tensor` or `reshard`, or a type that `keep` binds."""
     EXACT = auto()
-    """An op that looks at the ranks' own pieces."""
+    """An op that works on each rank's own shard, such as `dtensor_to_local`."""
     CONDITION = auto()
     NO_RULE = auto()
     RULE = auto()
@@ -45,10 +48,13 @@ class CauseKind(Enum):
     ROWS = auto()
     """An op works along a split dimension, and so needs rows of other ranks."""
     PLACED = auto()
+    """The program names the mesh on which an op runs."""
     STAGE = auto()
     """The model is cut into stages."""
     FREE_INPUT = auto()
+    """An input has no annotation, and distir chose its layout."""
     FREE_OUTPUT = auto()
+    """An output has no annotation, and so may have no pending reduction."""
     SEARCH = auto()
 
 
@@ -61,12 +67,12 @@ class Site(NamedTuple):
 
 
 class Cause(NamedTuple):
-    """`through` is the op that needs a tensor whole because `site` splits its other tensors.
+    """What is behind a layout: the op at `site` fixes the `layout` of `value`.
 
-    `value` is the one whose layout is bound.
+    `through` is an op that needs a tensor whole, because that layout splits the op's other tensors.
     """
 
-    force: CauseKind
+    kind: CauseKind
     site: Site = Site()
     layout: Layout | None = None
     through: Site = Site()
@@ -74,6 +80,8 @@ class Cause(NamedTuple):
 
 
 class _Flow(NamedTuple):
+    """Distributed values that one node takes and gives, through which a layout spreads."""
+
     node: Node
     takes: list[Value]
     gives: list[Value]
@@ -84,8 +92,13 @@ _CHOSEN = Cause(CauseKind.SEARCH)
 _PORT_NAMES = INPUT_NAMES | OUTPUT_NAMES
 
 
+def op_name(node: Node) -> str:
+    """A node's name as the program has it: a merged op is called after the op that it stands for."""
+    return node.name.removeprefix(MERGED)
+
+
 class Causes:
-    """Each question costs one breadth-first pass over the program, whose answers serve every value."""
+    """Finds the nearest cause of each layout. One breadth-first pass for each axis serves every value."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._signatures = plan, Signatures()
@@ -103,13 +116,21 @@ class Causes:
             elif node.name not in _PORT_NAMES:
                 self._op(node)
         # An input's own annotation comes first, and any other annotation in program order.
-        self._bound.sort(key=lambda root: root[1].force is not CauseKind.INPUT)
+        self._bound.sort(key=lambda root: root[1].kind is not CauseKind.INPUT)
 
     def site(self, node: Node) -> Site:
         """The source op that a node of the propagated program stems from."""
         node = self._sources.get(node.origin, node)
-        name = node.attrs[_PORT_NAMES[node.name]] if node.name in _PORT_NAMES else ""
-        return Site(node.name, name, node.location)
+        if node.name not in _PORT_NAMES:
+            # Cutting the batch may already have expanded an op, as it does a mean.
+            origin = node.origin if node.name.startswith("prim.") else None
+            return Site(pir_name(origin) if origin else op_name(node), "", node.location)
+        name = node.attrs[_PORT_NAMES[node.name]]
+        if node.location:
+            return Site(node.name, name, node.location)
+        # No line has this op: it stands for an argument or a result of a function or a torch module.
+        role = "parameter" if node.name == PARAMETER else "input" if node.name in INPUT_NAMES else "output"
+        return Site(role, name)
 
     def of_placement(self, value: Value, axis: int) -> Cause:
         """Why a value is split or pending along an axis or else, looking ahead, who needs it whole."""
@@ -124,18 +145,18 @@ class Causes:
 
     def splitting(self, axis: int) -> list[Value]:
         """The values of the searched program that are bound to a layout which is split along an axis."""
-        roots = self._bound + [root for root in self._unbound if root[1].force is CauseKind.FREE_INPUT]
+        roots = self._bound + [root for root in self._unbound if root[1].kind is CauseKind.FREE_INPUT]
         return [value.source for value, _ in roots if value.source and self._is_split(value, axis)]
 
     def lacks_rule(self, node: Node) -> bool:
-        """A rule may cover some uses of an op and not others."""
+        """Whether a node runs on replicas for want of a rule, which may cover other uses of its op."""
         if node.name not in self._plan.fallbacks or node.mesh is None:
             return False
         is_local = any(value.layout is None for value in leaves(node.results))
         return not is_local and self._signatures.of(node, node.mesh).rule is None
 
     def of_timing(self, user: Node, value: Value, earlier: Placement, parts: int) -> Cause | None:
-        """Whether an op's rule or the search keeps an operand from lying as it did along one axis."""
+        """Why an op does not take an operand in its `earlier` placement: its rule, or the search's choice."""
         if user.blocks or user.name in _PORT_NAMES or user.name.startswith("dist_op.") or not user.mesh:
             return None
         signature, at = self._signatures.of(user, user.mesh), leaves(user.operands).index(value)
@@ -151,7 +172,10 @@ class Causes:
         return _CHOSEN if could_stay else Cause(CauseKind.RULE, self.site(user))
 
     def _written(self) -> _Roots:
-        """Annotations leave no op behind: each is the version of its tensor that has its layout."""
+        """The values whose layouts the program writes out.
+
+        Propagation removes the annotating ops, so each is matched to the copy of its tensor in its layout.
+        """
         source, first = self._plan.searched, dict[Value | None, Value]()
         outputs = {port(node): node for node in source.outputs().values()}
         asked: dict[tuple[Value | None, Layout | None], Cause] = {}
@@ -182,10 +206,10 @@ class Causes:
         inputs, outputs = source.inputs(), source.outputs()
         updated = {port(node): name for name, node in source.state().items()}
 
-        def add(node: Node, force: CauseKind, site: Site) -> None:
-            is_free = force in (CauseKind.FREE_INPUT, CauseKind.FREE_OUTPUT)
+        def add(node: Node, kind: CauseKind, site: Site) -> None:
+            is_free = kind in (CauseKind.FREE_INPUT, CauseKind.FREE_OUTPUT)
             value = port(node)
-            (self._unbound if is_free else self._bound).append((value, Cause(force, site, value.layout)))
+            (self._unbound if is_free else self._bound).append((value, Cause(kind, site, value.layout)))
 
         sites = {
             name: self.site(node)._replace(location=_annotated_at(node)) for name, node in inputs.items()
@@ -245,17 +269,20 @@ class Causes:
             yield flow
 
     def _splits(self, axis: int) -> dict[Value, Cause]:
-        """An op gives an axis one role, so its tensors that are split along it are so for one reason."""
+        """Why each value is split along an axis. All tensors that one op splits along it share a cause."""
         groups = [[v for v in f.takes + f.gives if self._is_split(v, axis)] for f in self._unbroken(axis)]
         tiers = [
-            [root for root in self._bound if root[1].force is not CauseKind.STATE],
-            [root for root in self._unbound if root[1].force is CauseKind.FREE_INPUT],
+            [root for root in self._bound if root[1].kind is not CauseKind.STATE],
+            [root for root in self._unbound if root[1].kind is CauseKind.FREE_INPUT],
         ]
         return _nearest(tiers, zip(groups, groups))
 
     def _wholes(self, axis: int) -> dict[Value, Cause]:
-        """Replicas can be sliced for nothing, so a later need forces them, never an earlier annotation."""
-        needs = [root for root in self._bound if root[1].force is not CauseKind.INPUT] + self._needed_whole
+        """Why each value is whole along an axis.
+
+        A whole tensor can be sliced for free, so the cause is always a later use, never an earlier annotation.
+        """
+        needs = [root for root in self._bound if root[1].kind is not CauseKind.INPUT] + self._needed_whole
         links = []
         for node, takes, gives in self._unbroken(axis):
             split = [value for value in takes + gives if self._is_split(value, axis)]
@@ -265,7 +292,7 @@ class Causes:
                 cause = self.of_placement(split[0], axis)._replace(through=self.site(node))
                 needs += [(value, cause) for value in whole]
         return _nearest(
-            [needs, [root for root in self._unbound if root[1].force is CauseKind.FREE_OUTPUT]], links
+            [needs, [root for root in self._unbound if root[1].kind is CauseKind.FREE_OUTPUT]], links
         )
 
     def _meshes(self) -> dict[Value, Cause]:
@@ -277,7 +304,7 @@ class Causes:
             if flow.node.name != RESHARD and (source := self._sources.get(flow.node.origin)) and source.mesh
             for value in group
         ]
-        annotated = [root for root in self._bound if root[1].force not in (CauseKind.FETCH, CauseKind.STATE)]
+        annotated = [root for root in self._bound if root[1].kind not in (CauseKind.FETCH, CauseKind.STATE)]
         return _nearest([annotated, placed], zip(groups, groups))
 
 
@@ -289,7 +316,10 @@ def _annotated_at(node: Node) -> Location | None:
 
 
 def _nearest(tiers: Sequence[_Roots], links: Iterable[tuple[list[Value], list[Value]]]) -> dict[Value, Cause]:
-    """For each value the nearest root of the first tier that reaches it. A link joins all its ends."""
+    """For each value, the cause of the nearest root in the first tier that reaches it.
+
+    A link leads from each value of its first list to all those of its second.
+    """
     onward: dict[Value, list[list[Value]]] = {}
     for starts, ends in links:
         waiting = list(ends)

@@ -16,7 +16,7 @@ from distir.support import paused_gc
 from ..lower.rank import meshes_of
 from ..plan import Plan
 from ..plan.report import Load, traffic_of
-from .causes import Causes, Site
+from .causes import Causes, Site, op_name
 from .folding import runs
 from .history import History, Track
 from .reasons import Judge, Reason, Sites
@@ -60,10 +60,10 @@ class Share(NamedTuple):
 
 
 class Collective(NamedTuple):
-    """Collectives that are alike, with a route for each stage. `mesh` and `target_mesh` are the first's.
+    """One entry: collectives that are alike, with a route for each stage that has them.
 
-    `dearest` is of the rank on which they take longest. The `busiest` shares of all collectives add up to
-    the plan's report.
+    `mesh` and `target_mesh` are those of the first route. `dearest` is the share of the rank on which they
+    take longest, and `busiest` that of the plan's busiest rank, so those of all entries add up to the report.
     """
 
     kind: str
@@ -80,7 +80,7 @@ class Collective(NamedTuple):
 
 
 class Op(NamedTuple):
-    """One node of the propagated program in each layer, `depth` blocks deep, and its source op."""
+    """A row of the table of ops: like nodes, one from each layer, `depth` blocks deep, and their source."""
 
     nodes: list[Node]
     depth: int
@@ -88,7 +88,7 @@ class Op(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """Consecutive ops, which come `times` over."""
+    """Consecutive ops, which are repeated `times` times."""
 
     times: int
     ops: list[Op]
@@ -151,7 +151,7 @@ class Explanation:
 
     @cached_property
     def live_at_peak(self) -> list[Held]:
-        """What the fullest rank holds at its peak, the largest first. Of micro-batches, it has one."""
+        """What the fullest rank holds at its peak, the largest first. Only one micro-batch's are listed."""
         timeline, sightings = self.plan.timeline, self.sightings
         lane = next(lane for lane in timeline.lanes if self.fullest_rank in lane.ranks)
         alike = defaultdict[Hashable, list[tuple[Site, Site, Value, int]]](list)
@@ -172,7 +172,7 @@ class Explanation:
         alike = defaultdict[str, list[Site]](list)
         for node in self.plan.propagated.walk():
             if self.causes.lacks_rule(node):
-                alike[node.name].append(Site(node.name, "", node.location))
+                alike[node.name].append(Site(op_name(node), "", node.location))
         return [(len(sites), Sites.of(sites)) for _, sites in sorted(alike.items())]
 
     @cached_property

@@ -13,18 +13,18 @@ _LEAST_SAVED = 8
 
 
 def stem(name: str) -> tuple[str, ...]:
-    """What `l0_w` and `l95_w` share."""
+    """A name without its numbers, which `l0_w` and `l95_w` share."""
     return tuple(_NUMBER.split(name)[::2])
 
 
 def glob(names: Iterable[str]) -> str:
-    """Names of one stem, with a star for each number that varies."""
+    """One pattern for names of one stem, with a star for each number that varies."""
     pieces = zip(*map(_NUMBER.split, set(names)))
     return "".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces)
 
 
 class Run(NamedTuple):
-    """`period` items from `start` on, which come `times` over."""
+    """`period` items from `start` on, which are repeated `times` times."""
 
     start: int
     period: int
@@ -32,7 +32,10 @@ class Run(NamedTuple):
 
 
 def runs(keys: Sequence[Hashable]) -> Iterator[Run]:
-    """Cut a sequence into repeats and the stretches between them. A period starts with the same key again."""
+    """Cut a sequence into repeats and the stretches between them.
+
+    The periods that are tried at a place are the distances to the next occurrences of its key.
+    """
     numbers: dict[Hashable, int] = {}
     tokens = memoryview(array("i", [numbers.setdefault(key, len(numbers)) for key in keys]))
     again, seen = [len(keys)] * len(keys), dict[int, int]()

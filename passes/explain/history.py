@@ -22,9 +22,10 @@ PARTS = list(Part)
 
 @dataclass(eq=False)
 class Course:
-    """One task on one lane, in seconds from the task's start.
+    """What one task does on one set of like ranks: a row for each node, in seconds from the task's start.
 
-    Each node works, is idle until the other members have `joined` its collective, and waits until it `ends`.
+    A node works from `begins` to `worked`. It is then idle until the other members have `joined` its
+    collective, and waits for the transfer until it `ends`.
     """
 
     nodes: list[Node]
@@ -34,14 +35,25 @@ class Course:
     joined: Floats
     ends: Floats
     held: NDArray[np.int64]
-    """The bytes held during each node, on the run on which they are most."""
+    """The bytes held during each node, in the micro-batch in which the task holds most."""
     transfers: list[Node]
     flights: Floats
     """A row for each of the `transfers`: when it starts, and when it lands."""
 
+    @cached_property
+    def subjects(self) -> list[Node]:
+        """For each node, what it spends its time on: the transfer that it waits for, or else itself."""
+        started = {value: node for node in self.transfers for value in leaves(node.results)}
+        return [
+            started.get(leaves(node.operands)[0], node) if node.name == WAIT else node for node in self.nodes
+        ]
+
 
 class Run(NamedTuple):
-    """A course from `start` on, with `extra` more bytes held. `trip` is None outside a loop."""
+    """One run of a task, at the time `start`, on the micro-batch `trip`, which is None outside a loop.
+
+    The ranks hold `extra` bytes more than the course says, since other micro-batches come and go.
+    """
 
     course: Course
     start: float
@@ -54,7 +66,7 @@ class Run(NamedTuple):
 
 
 class Arrival(NamedTuple):
-    """Steps that bring a micro-batch from another stage."""
+    """The steps that bring the micro-batch `trip` from another stage, and when they travel."""
 
     nodes: list[Node]
     start: float
@@ -63,7 +75,7 @@ class Arrival(NamedTuple):
 
 
 class Track:
-    """The history of ranks that are alike."""
+    """The history of one lane of the timeline, which is a set of ranks that do the same."""
 
     def __init__(self, timeline: Timeline, lane: Lane, parts: Mapping[Node, Part]) -> None:
         self.ranks, self.lane = lane.ranks, lane
@@ -81,7 +93,7 @@ class Track:
 
     @cached_property
     def arrivals(self) -> list[Arrival]:
-        """The hand-overs that the lane receives."""
+        """The transfers that the lane receives from other stages."""
         return [
             Arrival(phase.tasks[task], *span, trip)
             for (phase, task, trip), span in self._log.arrivals.items()
@@ -89,13 +101,11 @@ class Track:
 
     @cached_property
     def waits(self) -> Mapping[Node, float]:
-        """How long the lane waits for each collective, leaving out hand-overs."""
+        """How long the lane waits for each collective, leaving out the transfers between stages."""
         found = defaultdict[Node, float](float)
         for course, times in Counter(run.course for run in self.runs).items():
-            started = {value: node for node in course.transfers for value in leaves(node.results)}
-            for node, seconds in zip(course.nodes, (course.ends - course.joined).tolist()):
-                step = started.get(leaves(node.operands)[0], node) if node.name == WAIT else node
-                found[step] += seconds * times
+            for node, seconds in zip(course.subjects, (course.ends - course.joined).tolist()):
+                found[node] += seconds * times
         return found
 
     def _runs(self, at: int, phase: Phase, now: float) -> Iterator[Run]:

@@ -9,7 +9,8 @@ from distir.graph.nodes import Node, leaves
 from distir.layout import DYNAMIC, Layout, Mesh, Tensor
 from distir.layout.drawing import layout_svg, mesh_svg
 
-from . import words as words
+from . import words
+from .causes import op_name
 from .charts import COLUMNS, HEIGHT, WAITING, chart
 from .explanation import Collective, Explanation, Move, Op
 from .roles import Part
@@ -30,7 +31,7 @@ _DRAWING_BYTES = 1 << 19
 
 
 class _Album:
-    """Draws until its share of the page is spent."""
+    """Makes the drawings of layouts, until they have taken `_DRAWING_BYTES` of the page."""
 
     def __init__(self) -> None:
         self.spent = 0
@@ -116,4 +117,5 @@ def page(explanation: Explanation) -> str:
         album=_Album(),
         mesh_svg=mesh_svg,
         leaves=leaves,
+        op_name=op_name,
     )

@@ -1,4 +1,4 @@
-"""Turns the nearest causes of like reshards into reasons, keeping only those that stand a trial."""
+"""Turns the nearest causes of like reshards into reasons, keeping only those that a new search confirms."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -42,14 +42,14 @@ class Verdict(Enum):
 class Reason(NamedTuple):
     """Why a tensor lies as it does "before" or "after" a reshard: along `axes`, or with none, on its mesh.
 
-    `site` binds `layout`. `through` is an op that therefore needs the tensor whole. The side "here"
+    The op at `site` fixes `layout`. `through` is an op that therefore needs the tensor whole. The side "here"
     says why the reshard does not come later. Where the search chose, `site` is an input whose annotation
     agrees, but makes no difference.
     """
 
     side: str
     axes: tuple[int, ...]
-    force: CauseKind
+    kind: CauseKind
     site: Sites
     layout: Layout | None = None
     through: Sites | None = None
@@ -67,8 +67,8 @@ class Judge:
         axes_of: dict[Reason, tuple[int, ...]] = {}
         for whys in zip(*(sighting.whys for sighting in alike)):
             reason = self._judged(whys, _changes(alike, whys[0].axes))
-            is_said = any(r.force is CauseKind.SEARCH and r.side == "after" for r in axes_of)
-            if not (reason.side == "here" and reason.force is CauseKind.SEARCH and is_said):
+            is_said = any(r.kind is CauseKind.SEARCH and r.side == "after" for r in axes_of)
+            if not (reason.side == "here" and reason.kind is CauseKind.SEARCH and is_said):
                 key = reason._replace(axes=())
                 axes_of[key] = axes_of.get(key, ()) + reason.axes
         return tuple(reason._replace(axes=axes) for reason, axes in axes_of.items())
@@ -76,7 +76,7 @@ class Judge:
     def alternative(self, alike: Sequence[Sighting], reasons: Sequence[Reason]) -> Alternative | None:
         """What it would cost to do without a change that the search chose."""
         for reason in reasons:
-            if reason.force is CauseKind.SEARCH and reason.side != "here" and reason.axes:
+            if reason.kind is CauseKind.SEARCH and reason.side != "here" and reason.axes:
                 changes = _changes(alike, reason.axes)
                 if changes and (found := self._trials.alternative(changes, reason.side == "after")):
                     return found
@@ -86,11 +86,11 @@ class Judge:
         side, axes, cause, _ = whys[0]
         through = Sites.of([why.cause.through for why in whys]) if cause.through.op else None
         reason = Reason(
-            side, axes, cause.force, Sites.of([why.cause.site for why in whys]), cause.layout, through
+            side, axes, cause.kind, Sites.of([why.cause.site for why in whys]), cause.layout, through
         )
-        if cause.force in _FACTS or all(why.is_direct for why in whys):
+        if cause.kind in _FACTS or all(why.is_direct for why in whys):
             return reason
-        if not axes or cause.force is CauseKind.FREE_OUTPUT:
+        if not axes or cause.kind is CauseKind.FREE_OUTPUT:
             return reason._replace(verdict=Verdict.UNTESTED)
         bound = [why.cause.value.source for why in whys if why.cause.value and why.cause.value.source]
         verdict, removes = Verdict.HOLDS, self._trials.lifting_removes(bound, changes)
@@ -101,7 +101,7 @@ class Judge:
                 self._trials.lifting_removes(self._causes.splitting(axes[0]), changes),
             )
         if removes is False:
-            is_near = side == "before" and cause.force is CauseKind.INPUT
+            is_near = side == "before" and cause.kind is CauseKind.INPUT
             return Reason(
                 side, axes, CauseKind.SEARCH, reason.site if is_near else Sites("", "", ()), None, through
             )

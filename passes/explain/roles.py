@@ -70,7 +70,7 @@ class Roles:
             self.parts.update(dict.fromkeys(_made(node), part))
 
     def _loss(self) -> list[Node]:
-        """The nodes after the last weight that lead to an output, past no gradient op or weight."""
+        """The nodes of the loss: those after the last weight that reach an output with no gradient on the way."""
         flow, plain, backward = self._flow, list[Node](), set[Value]()
         for node in flow.later:
             entry = lookup(node.name)
@@ -114,16 +114,22 @@ class Roles:
             for value in _made(node):
                 near[value], part = latest, self.parts.get(value)
                 if node.name in INPUT_NAMES:
-                    is_weight = node.name == PARAMETER or (flow.is_training and value in flow.weights)
-                    names[value] = Site("weight" if is_weight else "input", self._inputs[value])
+                    names[value] = Site(self._kind_of_input(node), self._inputs[value])
                 elif node.name in (RESHARD, MICRO_BATCH):
                     names[value] = self.name(read[0])
                 elif value in flow.weight_of:
-                    names[value] = Site("made of", latest[1])
+                    names[value] = Site("computed from", latest[1])
                 elif value in updated:
                     names[value] = Site("update of" if value in renewed else "gradient of", updated[value])
                 else:
                     names[value] = self._intermediate(value, part, latest[1])
+
+    def _kind_of_input(self, node: Node) -> str:
+        flow, value = self._flow, port(node)
+        if value in flow.state and value not in flow.weights:
+            return "state"
+        is_weight = node.name == PARAMETER or (flow.is_training and value in flow.weights)
+        return "weight" if is_weight else "input"
 
     def _intermediate(self, value: Value, part: Part | None, weight: str) -> Site:
         if output := self._outputs.get(value):

@@ -1,4 +1,4 @@
-"""Ties each tensor of each collective in the scheduled program to its reshard, and that to its causes."""
+"""Finds the reshard behind each tensor that a collective of the schedule carries, and that reshard's causes."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -36,7 +36,10 @@ SPLICE = "splice"
 
 
 class Why(NamedTuple):
-    """The nearest cause of one side of a reshard. It `is_direct` if it binds the very tensor, and alone."""
+    """The nearest cause of one side of a reshard.
+
+    It `is_direct` if it fixes the moved tensor itself, and no other use needs that layout too.
+    """
 
     side: str
     axes: tuple[int, ...]
@@ -69,7 +72,7 @@ class Sighting(NamedTuple):
     part: Part = Part.FORWARD
     trips: int = 1
     spliced: SplitSplice | None = None
-    """Where ranks pass each other rows of the tensor, and its layout stays."""
+    """Set for a halo exchange, in which ranks pass each other rows and the layout stays."""
 
     @property
     def route(self) -> Route:
@@ -84,17 +87,15 @@ class Sighting(NamedTuple):
 
     @property
     def carrier(self) -> Hashable:
-        """What like collectives share, on whichever stage they run."""
+        """A key that is equal for collectives of one kind and group, on whichever stage they run."""
         (kind, source, target), route = self.step, self.route
         return kind, source.mesh.shape, route.axes, route.target and target.mesh.shape, self.within.op
 
     @property
     def likeness(self) -> Hashable:
-        """What like tensors share, in whichever layer they are."""
+        """A key that is equal for tensors that move alike and for one reason, in whichever layer they are."""
         layouts = list(map(_outline, (*self.step[1:], self.before, self.after)))
-        whys = [
-            (*why[:2], why.cause.force, _outline(why.cause.layout), *like(why.cause)) for why in self.whys
-        ]
+        whys = [(*why[:2], why.cause.kind, _outline(why.cause.layout), *like(why.cause)) for why in self.whys]
         splice = self.spliced and self.spliced[:-1]
         return self.carrier, self.tensor, self.part, self.trips > 1, splice, *layouts, *like(self), *whys
 
@@ -196,7 +197,7 @@ class Sightings:
         return self._originals.get(value, value)
 
     def _parts(self) -> dict[Node, Part]:
-        """What needs no data, such as the gather of a weight, serves the part of its first user."""
+        """Each node's part. One that reads no data, such as a weight's gather, takes that of its first user."""
         parts, wanted = dict[Node, Part](), dict[Value, Part]()
         nodes = Block([node for phase in self._timeline.phases for node in phase.nodes()]).walk()
         for node in reversed(list(nodes)):
@@ -254,7 +255,7 @@ class Sightings:
         whys, timings = [self._why("before", axis, old) for axis in axes], []
         for axis in axes:
             why, earlier = self._why("after", axis, new), before.placements[axis]
-            if why.cause.force is CauseKind.FREE_OUTPUT and not isinstance(earlier, Partial):
+            if why.cause.kind is CauseKind.FREE_OUTPUT and not isinstance(earlier, Partial):
                 why = Why("after", (axis,), Cause(CauseKind.SEARCH))
             whys.append(why)
             # Where a user's own reshard comes first, the op after it had no say.
@@ -265,7 +266,10 @@ class Sightings:
 
 
 def _changing_axes(step: Step, before: Layout, after: Layout) -> list[int]:
-    """A detour, such as a slice that is gathered again, serves the axes that really change."""
+    """The axes whose change of placement a step serves.
+
+    A step of a detour, such as the gather of a slice, travels along other axes than those that change.
+    """
     travelled = Route.of(step).axes if step.source.mesh == before.mesh else ()
     split = [axis for axis, placement in enumerate(before.placements) if not isinstance(placement, Replicate)]
     changing = [axis for axis in split if changed(before, after, axis)]

@@ -8,18 +8,18 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from . import words as words
+from . import words
 from .explanation import Collective, Explanation
 
 MOST = 10
 """How many entries of each list are shown by default."""
 _TOLD_IN_FULL = 2
-"""Of the tensors in a fused collective; the others get a line each."""
+"""How many tensors of a fused collective are given with their reasons. The others get a line each."""
 _UNWRAPPED = 1000
 
 
 def plain(renderable: RenderableType) -> str:
-    """No colour, and no line is wrapped."""
+    """A renderable as text without colour, in which no line is wrapped."""
     console = Console(file=StringIO(), width=_UNWRAPPED, color_system=None, force_jupyter=False)
     return "\n".join(
         "".join(segment.text for segment in line).rstrip()
@@ -28,7 +28,7 @@ def plain(renderable: RenderableType) -> str:
 
 
 def render(explanation: Explanation, everything: bool) -> Group:
-    """An explanation for a terminal. Unless `everything`, it has only the dearest collectives."""
+    """An explanation for a terminal. Unless `everything`, it has only the first entries of each list."""
     most = None if everything else MOST
     return Group(
         *_summary(explanation),
@@ -73,14 +73,16 @@ def _summary(explanation: Explanation) -> Iterator[Text]:
 def _collectives(explanation: Explanation, most: int | None) -> Iterator[RenderableType]:
     collectives = explanation.collectives
     if collectives:
-        yield from _section("Collectives, dearest first")
+        yield from _section("Collectives, the longest first")
     for number, collective in enumerate(collectives[:most], 1):
-        yield from [Text()] * (number > 1)
+        if number > 1:
+            yield Text()
         yield from _collective(number, collective, explanation, most)
     if rest := collectives[most or len(collectives) :]:
-        count, seconds = sum(each.times for each in rest), sum(each.busiest.seconds for each in rest)
+        count = sum(each.times for each in rest)
+        time = words.duration(sum(each.busiest.seconds for each in rest))
         yield Text()
-        yield _left_out(f"{count:,} more, which take the busiest rank {words.duration(seconds)}")
+        yield _left_out(f"{words.plural(count, 'more collective')}, which take the busiest rank {time}")
 
 
 def _collective(

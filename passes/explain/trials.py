@@ -64,14 +64,13 @@ class Trials:
         self._reports: dict[tuple[Split, ...], Report] = {}
 
     def lifting_removes(self, bound: Iterable[Value], changes: Sequence[Change]) -> bool | None:
-        """Whether most of some changes go once nothing binds the layouts of some values."""
+        """Whether most of the `changes` go when the search is free to lay out the `bound` values."""
         if not self._are_repeated(changes):
             return None
         problem, values = self._planner.sharding.problem, self._followers.union(bound)
         ends = {at for value in values for edge in self._edges_of[value] for at in _ends(problem.edges[edge])}
-        lifted = frozenset(
-            at for at in ends if not problem.choosers[at].factors.sizes
-        )  # those with no choice
+        # A variable without factors has no choice: it is what fixes a layout.
+        lifted = frozenset(at for at in ends if not problem.choosers[at].factors.sizes)
         edges = [
             edge if lifted.isdisjoint(_ends(edge)) else edge._replace(repeats=0) for edge in problem.edges
         ]
@@ -79,18 +78,15 @@ class Trials:
         return None if solution is None else not self._are_made(changes, solution, edges)
 
     def alternative(self, changes: Sequence[Change], spares_ends: bool) -> Alternative | None:
-        """The plan that makes no such changes to tensors of their kind, if it is rid of these.
+        """The best plan that avoids such changes to all tensors of their kind, or None if it still makes these.
 
-        With `spares_ends`, it may still make them where a layout is bound, as at an output.
+        With `spares_ends`, it may still make them where a layout is fixed, as at an output.
         """
         value, axis, placements = changes[0]
         if placements is None or not self._are_repeated(changes):
             return None
-        sharding, kind, is_sum = (
-            self._planner.sharding,
-            self._kind_of(value),
-            isinstance(placements[0], Partial),
-        )
+        sharding, kind = self._planner.sharding, self._kind_of(value)
+        is_sum = isinstance(placements[0], Partial)
         shunned, choosers = _leaving(axis, is_sum), sharding.problem.choosers
         edges = [
             edge._replace(shunned=shunned)
@@ -127,7 +123,7 @@ class Trials:
 
     @cached_property
     def _baseline(self) -> tuple[Search, _Solution]:
-        """Of the plain search and the one that bets on fusion, that which comes nearer to the plan."""
+        """The search to compare trials with: the plain one or the one that bets on fusion, as the plan agrees."""
         problem, cost, changes = self._planner.sharding.problem, self._options.cost, list(self._changes)
         found = []
         for latency in cost.latency, cost.latency * FUSED_LATENCY_SHARE:
@@ -140,7 +136,7 @@ class Trials:
         return min(found, key=lambda each: each[0])[1:]
 
     def _are_repeated(self, changes: Sequence[Change]) -> bool:
-        """Whether the search makes some changes as it stands. A price on memory may have led elsewhere."""
+        """Whether the baseline makes these changes too. It may not, if the plan put a price on memory."""
         if not changes or (self._left < 2 and not self._solved):
             return False
         return self._are_made(changes, self._baseline[1], self._planner.sharding.problem.edges)
@@ -153,9 +149,9 @@ class Trials:
         return self._solved.get(key)
 
     def _are_made(self, changes: Sequence[Change], solution: _Solution, edges: Sequence[Edge]) -> bool:
-        return 2 * sum(self._is_made(each, solution, self._baseline[1], edges) for each in changes) > len(
-            changes
-        )
+        """Whether a solution makes most of some changes."""
+        made = sum(self._is_made(each, solution, self._baseline[1], edges) for each in changes)
+        return made > len(changes) / 2
 
     def _is_made(
         self, change: Change, solution: _Solution, baseline: _Solution, edges: Sequence[Edge]
@@ -202,7 +198,7 @@ def _ends(edge: Edge) -> tuple[int, int]:
 
 
 def changed(before: Layout, after: Layout, axis: int) -> tuple[Placement, Placement] | None:
-    """An axis's two placements, unless it splits the same dimension, after the same axes, in both layouts."""
+    """An axis's placements before and after, or None if it does the same in both and nests alike."""
     ends = before.placements[axis], after.placements[axis]
     outer = [[axes[: axes.index(axis)] for axes in each.dims if axis in axes] for each in (before, after)]
     return ends if ends[0] != ends[1] or outer[0] != outer[1] else None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distir import errors
-from distir.graph.nodes import RESHARD, Node, leaves
+from distir.graph.nodes import ACCUMULATE, COLLECT, MICRO_BATCH, MICRO_BATCHES, RESHARD, Node, leaves
 from distir.layout import Layout, Mesh, Partial, Replicate, Shard
 from distir.layout.drawing import rank_runs
 from distir.layout.tensor import DYNAMIC, NOMINAL_EXTENT
@@ -26,7 +26,7 @@ from .sightings import SPLICE
 from .trials import Alternative
 
 LOAD_COLUMNS = ("work", "collectives", "received", "sent", "peak memory", "time")
-HELD_COLUMNS = ("size", "count", "tensor", "type", "made by")
+HELD_COLUMNS = ("size", "count", "tensor", "global type", "made by")
 KEY = {
     "[S[0], R]": "a layout, with one placement for each axis of the mesh",
     "S[d]": "split along dimension d",
@@ -34,6 +34,7 @@ KEY = {
     "P": "each rank has a term of a sum that is still pending",
     "@1": "this axis cuts the dimension second",
     "l*_w": "every name with a number in place of the star",
+    "near w": "a tensor without a name, called after the last weight on the way to it",
 }
 _LONGEST = 80
 _PARTS = {
@@ -42,24 +43,31 @@ _PARTS = {
     Part.BACKWARD: "in the backward pass",
     Part.UPDATE: "in the optimizer's step",
 }
+_LOOP_OPS = {
+    MICRO_BATCHES: "the loop over micro-batches",
+    MICRO_BATCH: "the cut into micro-batches",
+    ACCUMULATE: "the sum over micro-batches",
+    COLLECT: "the joining of micro-batches",
+}
+"""What to call the ops that the schedule adds, which no source line has."""
 _GAVE_UP = "the search gave up the split on cost"
 _VERDICTS = {
     Verdict.HOLDS: "",
     Verdict.SHARED: "; other splits along this axis lead to it too",
     Verdict.UNTESTED: "; the nearest cause, not tested",
 }
-_FORCES = {
+_CAUSES = {
     CauseKind.INPUT: "input {name} is annotated {layout}",
     CauseKind.OUTPUT: "output {name} is annotated {layout}",
     CauseKind.FETCH: "fetch {name} gives every rank the whole tensor",
     CauseKind.STATE: "input {name} is updated in place, and stays {layout}",
     CauseKind.WRITTEN: "{op} asks for {layout}",
-    CauseKind.EXACT: "{op} deals in the ranks' own pieces, as {layout}",
+    CauseKind.EXACT: "{op} works on each rank's own shard, and so fixes {layout}",
     CauseKind.CONDITION: "every rank must see the condition of {op}",
     CauseKind.NO_RULE: "{op} has no sharding rule, and runs on replicas",
     CauseKind.RULE: "{op} cannot take {earlier}",
     CauseKind.ROWS: "{op} works along that dimension, across the shards",
-    CauseKind.PLACED: "{op} is put",
+    CauseKind.PLACED: "the program puts {op}",
     CauseKind.STAGE: "it is made on one stage of the pipeline, and needed on another",
     CauseKind.FREE_INPUT: "distir chose {layout} for input {name}, which has no annotation",
     CauseKind.FREE_OUTPUT: "output {name} cannot be left with {earlier}",
@@ -76,14 +84,14 @@ class Line(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """A name from a model can hold escape sequences, and be of any length."""
+    """A model's name made safe to print: a long one is shortened, and control characters are escaped."""
     short = text if len(text) <= _LONGEST else f"{text[: _LONGEST - 23]}...{text[-20:]}"
     return errors.printable(short)
 
 
 def plural(count: int, noun: str) -> str:
     """A count with its noun, such as "2 ranks"."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _scaled(amount: float, units: Sequence[str]) -> str:
@@ -136,11 +144,16 @@ def _axes(grid: Mesh, axes: Iterable[int]) -> str:
 
 def subject(sites: Sites) -> str:
     """An op with the name of its tensor, if it has one."""
+    if sites.op in _LOOP_OPS:
+        return _LOOP_OPS[sites.op]
     return f"{printable(sites.op)} {printable(sites.name)}".rstrip()
 
 
 def place(sites: Sites, home: str | None = None) -> str:
-    """Lines of the file `home` need no file name. JSON may be all one line, so there a column is added."""
+    """Where some ops are, such as "lines 3, 9". A file other than `home` is named.
+
+    JSON may be all one line, so there the column is added.
+    """
     spots = [
         (at.file, f"{at.line}:{at.column}" if at.file.endswith(".json") else str(at.line))
         for at in sites.locations
@@ -149,7 +162,8 @@ def place(sites: Sites, home: str | None = None) -> str:
     for file, line in spots if len(spots) <= 3 else [*spots[:2], spots[-1]]:
         words.append(line if file == current else f"{printable(PurePath(file).name)}:{line}")
         current = file
-    lead = f"line{'s' * (len(spots) > 1)} " if spots and spots[0][0] == home else ""
+    noun = "lines " if len(spots) > 1 else "line "
+    lead = noun if spots and spots[0][0] == home else ""
     return lead + (", ".join(words) if len(spots) <= 3 else f"{words[0]}, {words[1]} ... {words[2]}")
 
 
@@ -172,7 +186,10 @@ def title(explanation: Explanation) -> str:
 def overview(explanation: Explanation) -> str:
     """One line on the plan as a whole."""
     meshes, count = explanation.meshes, sum(collective.times for collective in explanation.collectives)
-    named = f"{len(meshes)} meshes" if meshes[1:] else mesh(meshes[0])
+    named = mesh(meshes[0])
+    if len(meshes) > 1:
+        is_alike = all(mesh(each) == named for each in meshes)
+        named = f"{len(meshes)} copies of {named}" if is_alike else f"{len(meshes)} meshes"
     return f"{plural(len(explanation.plan.ranks), 'rank')} on {named}, {plural(count, 'collective')}"
 
 
@@ -202,13 +219,11 @@ def runs_on(node: Node) -> str:
 
 
 def in_flight(explanation: Explanation) -> str:
-    """What the peak has beyond the tensors that are listed."""
+    """A sentence on what the peak has beyond the tensors that are listed, if anything."""
     rest = explanation.plan.report.peak_bytes - sum(each.size for each in explanation.live_at_peak)
-    return (
-        f"Another {size(rest)} are held by other micro-batches, or inside a branch or loop."
-        if rest > 0
-        else ""
-    )
+    if rest <= 0:
+        return ""
+    return f"Another {size(rest)} is held by other micro-batches, or inside a branch or loop."
 
 
 def peak(explanation: Explanation) -> str:
@@ -219,7 +234,8 @@ def peak(explanation: Explanation) -> str:
 def held(each: Held, home: str | None) -> list[str]:
     """Like tensors at the peak: their bytes, their number, their name, their type and their maker."""
     typed = f"{each.tensor} [{each.layout}]" if each.layout else str(each.tensor)
-    maker = f"{printable(each.maker.op)} ({place(each.maker, home)})".removesuffix(" ()")
+    op = subject(each.maker._replace(name=""))
+    maker = f"{op} ({place(each.maker, home)})".removesuffix(" ()")
     return [size(each.size), f"{each.times:,}", subject(each.name), typed, maker]
 
 
@@ -229,8 +245,10 @@ def share(seconds: float, explanation: Explanation) -> float:
 
 
 def percent(fraction: float) -> str:
-    """A fraction in whole percent. Only none at all is "0%"."""
-    return "<1%" if 0 < fraction < 0.005 else f"{fraction:.0%}"
+    """A fraction in whole percent. Only none at all is "0%", and only all is "100%"."""
+    if 0 < fraction < 0.005:
+        return "<1%"
+    return ">99%" if 0.995 <= round(fraction, 9) < 1 else f"{fraction:.0%}"
 
 
 def heading(collective: Collective) -> str:
@@ -247,7 +265,8 @@ def heading(collective: Collective) -> str:
         places = np.argwhere(np.isin(own.grid, group))
         if own != move.route.mesh and len(places) == len(group) > 1:
             axes = np.flatnonzero(np.ptp(places, axis=0)).tolist()
-            return f"{collective.kind} over {'part of ' * (own.parts(axes) > len(group))}{_axes(own, axes)}"
+            over = "over part of" if own.parts(axes) > len(group) else "over"
+            return f"{collective.kind} {over} {_axes(own, axes)}"
         if own == move.route.mesh:
             break
     return f"{collective.kind} over {_axes(grid, collective.axes)}".removesuffix(" over ")
@@ -302,8 +321,12 @@ def change(before: Layout, after: Layout) -> str:
 
 def tensor(move: Move, explanation: Explanation) -> str:
     """What a moved tensor is, and when it moves."""
-    said = [subject(move.name), *[_PARTS[move.part]] * explanation.roles.is_training]
-    return ", ".join([*said, f"for each of {move.trips:,} micro-batches"] if move.trips > 1 else said)
+    said = [subject(move.name)]
+    if explanation.roles.is_training:
+        said.append(_PARTS[move.part])
+    if move.trips > 1:
+        said.append(f"for each of {move.trips:,} micro-batches")
+    return ", ".join(said)
 
 
 def story(move: Move, explanation: Explanation) -> list[Line]:
@@ -317,7 +340,7 @@ def story(move: Move, explanation: Explanation) -> list[Line]:
     if move.within:
         lines.append(Line("inside", f"{subject(move.within)}, counted once", place(move.within, home)))
     if move.step[1:] != (move.before, move.after):
-        elsewhere = f" on ranks {ranks(move.after.mesh.ids)}" * (move.before.mesh != move.after.mesh)
+        elsewhere = f" on ranks {ranks(move.after.mesh.ids)}" if move.before.mesh != move.after.mesh else ""
         lines.append(Line("a step of", change(move.before, move.after) + elsewhere))
     for reason in move.reasons:
         lines += _reason(reason, move, home)
@@ -330,10 +353,9 @@ def _alternative(other: Alternative, grid: Mesh, explanation: Explanation) -> st
     plan, report = explanation.plan, other.report
     verb = "reducing" if other.is_reduction else "gathering"
     avoided = f"{verb} {other.tensors} over {_axes(grid, [other.axis])}"
-    said = (
-        f"a plan that avoids {avoided} takes {duration(report.seconds)} against "
-        f"{duration(plan.report.seconds)}, with {plural(report.collectives, 'collective')}"
-    )
+    others, own = duration(report.seconds), duration(plan.report.seconds)
+    takes = "about as long" if others == own else f"{others} against {own}"
+    said = f"a plan that avoids {avoided} takes {takes}, with {plural(report.collectives, 'collective')}"
     if report.peak_bytes > (stored_size(plan.propagated, MEMORY) or math.inf):
         return f"{said}, but its peak of {size(report.peak_bytes)} does not fit"
     is_quicker = report.seconds < plan.report.seconds * 0.99
@@ -343,7 +365,7 @@ def _alternative(other: Alternative, grid: Mesh, explanation: Explanation) -> st
 def _reason(reason: Reason, move: Move, home: str | None) -> list[Line]:
     layout = move.before if reason.side == "before" else move.after
     earlier = [move.before.placements[axis] for axis in reason.axes]
-    cause = _FORCES[reason.force].format(
+    cause = _CAUSES[reason.kind].format(
         op=printable(reason.site.op),
         name=printable(reason.site.name),
         layout=f"[{reason.layout}]",
@@ -354,10 +376,10 @@ def _reason(reason: Reason, move: Move, home: str | None) -> list[Line]:
             )
         ),
     )
-    label, is_chosen, at = f"why {reason.side}", reason.force is CauseKind.SEARCH, place(reason.site, home)
+    label, is_chosen, at = f"why {reason.side}", reason.kind is CauseKind.SEARCH, place(reason.site, home)
     if reason.side == "here":
         return [Line(label, "the search chose to move it now rather than later" if is_chosen else cause, at)]
-    if reason.force is CauseKind.STAGE:
+    if reason.kind is CauseKind.STAGE:
         return [Line("why", cause)]
     if not reason.axes:
         cause = "nothing places it, so it follows its neighbours" if is_chosen else f"{cause} there"
@@ -367,7 +389,7 @@ def _reason(reason: Reason, move: Move, home: str | None) -> list[Line]:
     is_gathered = all(isinstance(a, Shard) and isinstance(b, Replicate) for a, b in zip(earlier, now))
     cause = _GAVE_UP if is_chosen and is_gathered else cause + _VERDICTS[reason.verdict]
     if is_chosen and reason.site.op:
-        cause += f", and would without the annotation of input {printable(reason.site.name)}"
+        cause += f", and would do so even without the annotation of input {printable(reason.site.name)}"
     if not reason.through:
         return [Line(label, f"{state}: {cause}", at)]
     op, op_at = subject(reason.through), place(reason.through, home)

@@ -48,7 +48,7 @@ def test_data_parallelism_that_does_not_pay_is_put_down_to_its_price():
     (gather,) = distir.explain(plan).collectives
     (move,) = gather.moves
     assert (gather.kind, move.name.name) == ("all_gather", "x")
-    assert [(r.side, r.force) for r in move.reasons] == [
+    assert [(r.side, r.kind) for r in move.reasons] == [
         ("before", CauseKind.INPUT),
         ("after", CauseKind.SEARCH),
     ]
@@ -72,7 +72,7 @@ def test_weights_that_force_one_sum_together_are_not_blamed_alone():
         return distir.explain(distir.partition(module)).collectives
 
     (total,) = collectives(left="S[0]", right="S[0]")
-    assert (total.moves[0].reasons[0].force, total.moves[0].reasons[0].verdict) == (
+    assert (total.moves[0].reasons[0].kind, total.moves[0].reasons[0].verdict) == (
         CauseKind.INPUT,
         Verdict.SHARED,
     )
@@ -88,7 +88,7 @@ def test_a_later_need_is_named_only_if_it_decides():
             b.fetch(name, b.op("exp", hidden))
         module = distir.annotate(b.module(), distir.Mesh([0, 1]), {"x": "P"} | placements)
         found = distir.explain(distir.partition(module)).collectives
-        return [(each.kind, each.moves[0].reasons[1].force) for each in found]
+        return [(each.kind, each.moves[0].reasons[1].kind) for each in found]
 
     assert collectives("y") == [("all_reduce", CauseKind.FETCH)]
     assert collectives("y", y="S[0]")[0][0] == "reduce_scatter"
@@ -108,7 +108,7 @@ def test_an_annotation_that_the_search_would_follow_anyway_is_not_blamed():
         return next(each.moves[0] for each in found if each.kind == "all_gather")
 
     before = gather("S[0], R").reasons[0]
-    assert (before.force, before.site.name) == (CauseKind.SEARCH, "x")
+    assert (before.kind, before.site.name) == (CauseKind.SEARCH, "x")
     assert gather("R, R").step == gather("S[0], R").step
 
 
@@ -138,7 +138,7 @@ def acted_on(seed):
 
     for move in (move for collective in explained().collectives for move in collective.moves):
         for reason in move.reasons:
-            if reason.force is CauseKind.INPUT and reason.verdict is not Verdict.UNTESTED:
+            if reason.kind is CauseKind.INPUT and reason.verdict is not Verdict.UNTESTED:
                 named = [name for name, node in inputs.items() if node.location in reason.site.locations]
                 axis = reason.axes[0]
                 ends = move.before.placements[axis], move.after.placements[axis]

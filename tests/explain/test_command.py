@@ -80,7 +80,7 @@ def test_what_is_left_out_is_counted():
         x = b.shard(b.input(f"x{rank}", [2, rank]), mesh, "S[0]")
         b.output(f"y{rank}", b.reshard(x, distir.Mesh([rank]), "R"))
     plan = distir.partition(b.module())
-    assert "... and 2 more," in str(distir.explain(plan))
+    assert "... and 2 more collectives," in str(distir.explain(plan))
     whole = str(distir.explain(plan, everything=True))
     assert "\n12. " in whole and "--all" not in whole
 

@@ -1,5 +1,7 @@
 """Each collective is put down to what really binds the layouts around it."""
 
+from pathlib import Path
+
 import pytest
 from cluster_files import cluster_dict, write_cluster
 from distir.passes.explain.folding import glob, runs
@@ -28,7 +30,7 @@ def explained(b, placements, **options):
 
 def reasons(collective):
     (move,) = collective.moves
-    return {reason.side: (reason.force, reason.site.name or reason.site.op) for reason in move.reasons}
+    return {reason.side: (reason.kind, reason.site.name or reason.site.op) for reason in move.reasons}
 
 
 def lines(sites):
@@ -100,7 +102,7 @@ def test_a_shard_tensor_on_an_input_is_given_its_own_line():
     b.output("y", b.op("tanh", b.reshard(x, PAIR, "S[1]")))
     module = distir.parse(distir.to_pir(b.module()))
     (collective,) = distir.explain(distir.partition(module)).collectives
-    assert [(r.force, lines(r.site)) for r in collective.moves[0].reasons] == [
+    assert [(r.kind, lines(r.site)) for r in collective.moves[0].reasons] == [
         (CauseKind.INPUT, [3]),
         (CauseKind.WRITTEN, [4]),
     ]
@@ -220,3 +222,32 @@ def test_runs_spell_out_the_sequence(pieces):
 
 def test_only_numbers_that_vary_become_stars():
     assert glob(["l0_ln1_g", "l10_ln1_g"]) == "l*_ln1_g"
+
+
+def test_a_function_s_arguments_and_results_are_not_called_ops():
+    module = distir.load(Path(__file__).parents[2] / "examples/linalg_mlp.mlir")
+    plan = distir.partition(distir.annotate(module, "tp=2", {"x": "S[1]", "up": "S[1]", "result0": "R"}))
+    text = str(distir.explain(plan))
+    assert "made by     input x" in text and "needed by   output result0" in text
+    assert "pd_op" not in text and "shadow_output" not in text
+
+
+def test_a_merged_op_is_called_as_in_the_program():
+    b = distir.Builder()
+    rows = b.op("reshape", b.input("x", [2, 64, 32]), [128, 32])
+    b.output("y", b.op("reshape", b.op("matmul", rows, b.parameter("w", [32, 32])), [2, 64, 32]))
+    shards = {"x": "S[1], S[2]", "w": "R, S[0]", "y": "S[1], R"}
+    plan = distir.partition(distir.annotate(b.module(), "sp=4,tp=2", shards))
+    assert any(node.name.startswith("prim.merged.") for node in plan.propagated.walk())
+    explanation = distir.explain(plan)
+    assert "prim.merged." not in str(explanation) + explanation.html() + explanation.trace()
+
+
+def test_an_optimizer_s_state_is_not_called_a_weight():
+    b = distir.Builder()
+    x, w, velocity = b.input("x", [8, 4]), b.parameter("w", [4, 4]), b.parameter("velocity", [4, 4])
+    gradient = b.op("matmul", x, b.op("matmul", x, w), transpose_x=True)
+    b.multi("momentum_", w, gradient, velocity, b.input("rate", [1]), None, mu=0.9)
+    plan = distir.partition(distir.annotate(b.module(), "dp=2", {"x": "S[0]"}))
+    names = {held.name[:2] for held in distir.explain(plan).live_at_peak}
+    assert {("weight", "w"), ("state", "velocity")} <= names

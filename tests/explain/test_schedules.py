@@ -47,6 +47,7 @@ def check_trace(events, report):
     threads = defaultdict(list)
     for event in events:
         if event["ph"] == "X":
+            assert event["dur"] > 0  # Perfetto nests an empty slice in its neighbour
             start = round(event["ts"] * 1000)
             threads[event["pid"], event["tid"]].append((start, start + round(event["dur"] * 1000)))
     named = {(event["pid"], event["tid"]) for event in events if event["name"] == "thread_name"}
@@ -57,7 +58,11 @@ def check_trace(events, report):
             ends = [each for each in ends if each > start]
             assert all(end <= each for each in ends)
             ends.append(end)
-    last = max((end for slices in threads.values() for _, end in slices), default=0)
+    begun, ended = ({e["id2"]["local"]: e["ts"] for e in events if e["ph"] == ph} for ph in "be")
+    assert begun.keys() == ended.keys() and all(begun[flight] <= ended[flight] for flight in begun)
+    assert len(begun) == sum(event["ph"] == "b" for event in events)
+    ends = [end for slices in threads.values() for _, end in slices]
+    last = max([*ends, *(round(end * 1000) for end in ended.values())], default=0)
     assert last == pytest.approx(report.seconds * 1e9, abs=2)
     assert max(event["args"]["bytes"] for event in events if event["ph"] == "C") == report.peak_bytes
 
@@ -126,6 +131,18 @@ def test_what_is_live_at_the_peak_adds_up_to_it():
     live = {held.name[:2]: held for held in explanation.live_at_peak}
     assert sum(held.size for held in explanation.live_at_peak) == explanation.plan.report.peak_bytes
     assert live["weight", "w*"][::5] == (4, 4 * 16 * 16 * 8)
+
+
+def test_ops_shorter_than_a_nanosecond_are_left_out_of_the_trace():
+    module = distir.annotate(perceptron(2, rows=4, width=4)[0], "dp=2", {"x": "S[0]"})
+    plan = distir.partition(module, distir.CostModel(1e-6, 1e9, 1e12))
+    check_trace(json.loads(distir.explain(plan).trace())["traceEvents"], plan.report)
+
+
+def test_stages_show_their_axes_and_only_the_program_s_own_ops():
+    text = str(explained(weights="R, S[0]", stages=2, micro_batches=4))
+    assert "4 ranks on 2 copies of mesh [pp=1,dp=2]" in text
+    assert "needed by   pd_op.mean" in text and "prim." not in text
 
 
 def test_the_page_and_the_trace_hardly_grow_with_the_micro_batches(monkeypatch):
