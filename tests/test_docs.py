@@ -1,4 +1,4 @@
-"""Runs the `python` and `console` blocks of every page, in order, in a scratch copy of examples/."""
+"""Runs the `python` and `console` blocks of every page in a scratch copy of examples/, and checks its links."""
 
 import os
 import re
@@ -11,7 +11,18 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+DISTIR = Path(sys.executable).with_name("distir")
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```$", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    """The names that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def matches(expected, output):
@@ -58,5 +69,22 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8").partition("## Docs")[2]
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_manual_names_every_option_of_the_commands():
+    manual = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
+    options = set()
+    for command in "partition", "run", "check", "explain", "plan", "export":
+        usage = subprocess.run([DISTIR, command, "--help"], capture_output=True, text=True, check=True).stdout
+        options.update(re.findall(r"^  (--[a-z-]+)", usage, re.MULTILINE))
+    assert len(options) > 30
+    assert [option for option in options if not re.search(f"{option}(?![a-z-])", manual)] == []

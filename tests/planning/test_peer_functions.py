@@ -7,7 +7,7 @@ from resharding import check_reshard, kinds, layout
 
 from distir import Tensor
 
-PAGE = (Path(__file__).parents[2] / "docs/resharding.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/reshard-peers.md").read_text(encoding="utf-8")
 TABLES = [part for part in PAGE.split("\n\n") if part.startswith(("| OneFlow |", "| Paddle |"))]
 ROWS = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for t in TABLES for line in t.splitlines()[2:]]
 
