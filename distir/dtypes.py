@@ -48,15 +48,23 @@ def identity_of(shape: Sequence[int], dtype: np.dtype[Any], number: int = 0) -> 
     return np.full(shape, (-0j if dtype.kind == "c" else -0.0) if is_signed_zero else number, dtype)
 
 
-def combined(terms: Sequence[Array], reduction: str) -> Array:
-    """The reduction of terms, taken in order and rounded once. Every backend reduces by this."""
+def combined(terms: Sequence[Array], reduction: str, out: Array | None = None) -> Array:
+    """The reduction of terms, taken in order and rounded once. Every backend reduces by this.
+
+    `out` gets the result, and may be one of the first two terms.
+    """
     dtype = terms[0].dtype
     if reduction == "avg" and dtype.kind != "b":
-        return np.asarray(_mean(terms), dtype)
-    reducer, total = REDUCERS[reduction], widened(terms[0])
-    for at, term in enumerate(terms[1:]):
-        total = np.asarray(reducer(total, widened(term), out=total if at else None))
-    return np.asarray(total, dtype)
+        total = _mean(terms)
+    else:
+        reducer, total = REDUCERS[reduction], widened(terms[0])
+        scratch = out if total.dtype == dtype else None
+        for term in terms[1:]:
+            total = scratch = np.asarray(reducer(total, widened(term), out=scratch))
+    if out is None or total is out:
+        return np.asarray(total, dtype)
+    out[...] = total
+    return out
 
 
 def _mean(terms: Sequence[Array]) -> Any:

@@ -52,6 +52,22 @@ def unwinding() -> AbstractContextManager[None]:
     return handling([signal.SIGTERM], lambda number, _: sys.exit(128 + number))
 
 
+def running(program: str, work: Callable[[], int], is_process: bool) -> int:
+    """As `guarded`, for a command that runs kernels. `is_process` says that the process ends with it."""
+    if is_process:
+        gc.callbacks.append(_freeze_after_pause)
+    status = guarded(program, work)
+    if is_process:
+        gc.freeze()
+    return status
+
+
+def _freeze_after_pause(phase: str, _: object) -> None:
+    """Programs are built with collections paused, and live to the end. So the first one after skips them."""
+    if phase == "start" and gc.get_count()[0] > 10 * gc.get_threshold()[0]:
+        gc.freeze()
+
+
 def compiling(program: str, work: Callable[[], int], is_process: bool) -> int:
     """As `guarded`, for a command that runs no kernel. `is_process` says that the process ends with it."""
     if is_process:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from .exits import compiling, guarded
+from .exits import compiling, running
 from .terminal import Parser
 
 COMMANDS = {
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command that the arguments name, and give its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     if words[:1] in (["run"], ["check"]):
-        return guarded("distir", lambda: _dispatch(words))
+        return running("distir", lambda: _dispatch(words), argv is None)
     return compiling("distir", lambda: _dispatch(words), argv is None)
 
 

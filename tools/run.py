@@ -80,7 +80,7 @@ def _run(args: argparse.Namespace, backend: "Backend") -> None:
     if args.shards:
         files = {_shard_file(target, rank): own for rank, own in shards.items()}
     else:
-        outputs = session.gather(shards, state=args.state)
+        outputs = session.gather(shards, state=args.state, copy=False)
         files = {target: outputs} if backend.leads else {}
     stoppable = unwinding() if args.backend == "sim" else nullcontext()  # MPI's waits handle no signal
     # No file appears until every process has written its own.

@@ -10,8 +10,9 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from importlib import import_module
+from io import BytesIO
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any, NamedTuple
@@ -131,15 +132,23 @@ def _mapped(file: Path, offset: int, shape: tuple[int, ...], dtype: Any, order: 
         return np.memmap(file, dtype, "r", offset, (math.prod(shape),)).reshape(shape, order=order)
 
 
-def _npy_header(stream: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype[Any], str]:
+def _npy_header(stream: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype[Any], Any]:
     """The shape, dtype and order of a .npy of `size` bytes. The stream is left at the data."""
-    read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-    shape, fortran, dtype = read(stream)
+    is_short = npy.read_magic(stream) == (1, 0)
+    length = stream.read(2 if is_short else 4)
+    text = stream.read(min(int.from_bytes(length, "little"), _BLOCK))
+    shape, fortran, dtype = _parsed_header(length + text, is_short)
     if dtype.hasobject:
         raise ValueError("it holds pickled objects, which distir does not load")
     if min(shape, default=0) < 0 or stream.tell() + math.prod(shape) * dtype.itemsize > size:
         raise ValueError(f"it is too short for an array of shape {list(shape)}")
     return shape, dtype, "F" if fortran else "C"
+
+
+@lru_cache(256)
+def _parsed_header(header: bytes, is_short: bool) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """NumPy parses a header as Python, which is slow, and most of a model's are alike."""
+    return (npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0)(BytesIO(header))
 
 
 def _npy(path: Path) -> dict[str, Stored]:
@@ -167,9 +176,11 @@ def _npz(path: Path) -> dict[str, Stored]:
 
 def _member(path: Path, archive: zipfile.ZipFile, name: str, member: zipfile.ZipInfo) -> NDArray[Any]:
     with _reading(path, ".npz", name), archive.open(member) as stream:
-        if member.compress_type != zipfile.ZIP_STORED or member.file_size <= _BLOCK:
+        if member.compress_type != zipfile.ZIP_STORED:
             return npy.read_array(stream, allow_pickle=False)
         shape, dtype, order = _npy_header(stream, member.file_size)
+        if member.file_size <= _BLOCK:
+            return np.ndarray(shape, dtype, bytearray(stream.read()), order=order)
         skipped = stream.tell()
         while stream.read(_BLOCK):  # zipfile checks the CRC when it reaches the end
             pass
@@ -244,13 +255,23 @@ def _write_npz(file: IO[bytes], arrays: Mapping[str, NDArray[Any]], note: str) -
 
 
 def _write_safetensors(file: IO[bytes], arrays: Mapping[str, NDArray[Any]], note: str) -> None:
-    from safetensors.numpy import save
-
-    for name, array in arrays.items():
-        if array.dtype.name not in _SAFETENSORS_DTYPES.values():
+    """The library would make two copies of all the arrays before it wrote any."""
+    codes = {dtype: code for code, dtype in _SAFETENSORS_DTYPES.items()}
+    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))  # so that each is aligned
+    entries: dict[str, Any] = {_METADATA: {"note": note}} if note else {}
+    start = 0
+    for name in names:
+        array = arrays[name]
+        if array.dtype.name not in codes:
             raise FormatError(f"a .safetensors file cannot hold {name!r}, which is {array.dtype}: use .npz")
-    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    file.write(save(contiguous, {"note": note} if note else None))
+        offsets = start, (start := start + array.nbytes)
+        entries[name] = {"dtype": codes[array.dtype.name], "shape": array.shape, "data_offsets": offsets}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % _LENGTH.size)
+    file.write(_LENGTH.pack(len(header)) + header)
+    for name in names:
+        array = arrays[name]
+        file.write(np.asarray(array, array.dtype.newbyteorder("<")).ravel().view(np.uint8).data)
 
 
 def note_of(path: Path) -> str:

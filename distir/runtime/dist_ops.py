@@ -137,7 +137,7 @@ def holds_dist_ops(node: Node) -> bool:
 def once_per_rank(
     node: Node, kept: Collection[Value], whole: Instruction, local: Instruction, constants: Env
 ) -> Instruction:
-    """A instruction that runs `local` for each rank when the node reads a local value, and else `whole`."""
+    """An instruction that runs `local` for each rank when the node reads a local value, and else `whole`."""
     read = uses(node)
 
     def instruction(env: Env) -> Generator[Any, Any, None]:

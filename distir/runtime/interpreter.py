@@ -145,10 +145,10 @@ class Routine:
 
     def _prepare(self, block: Block, local: bool) -> _Body:
         """A block as instructions. `local` says that it runs on one rank's view inside a global module."""
-        last, instructions = last_uses(block), []
+        last, steps = last_uses(block), []
         self._read.update(block.yields)
         for node in reversed(block.nodes):  # so that `_read` has a result's readers before its node is met
-            kept = last.keys() & leaves(node.results)
+            kept = {value for value in leaves(node.results) if value in last}
             if node.name in OUTPUT_NAMES and not kept:
                 continue
             if kept and _is_literal(node) and not self._watch:
@@ -156,17 +156,17 @@ class Routine:
                 continue
             if not ignores_by_products(node):
                 self._read.update(uses(node))
-            dying = [value for value in freed_by(node, last) if value.tensor.value is None]
+            freed = freed_by(node, last)
+            dying = [value for value in freed if value.tensor.value is None]
             instruction = self._instruction(node, kept, local, dying)
             if self._watch and not node.attrs.get(ASYNC):  # its wait is watched instead
                 instruction = self._watched(instruction, kept)
-            instructions.append((node, instruction))
-        constants = self._constants
+            steps.append((node, instruction, freed))
         flat = [
-            (node, instruction, [value for value in freed_by(node, last) if value not in constants])
-            for node, instruction in reversed(instructions)
+            (node, instruction, [value for value in freed if value not in self._constants])
+            for node, instruction, freed in reversed(steps)
         ]
-        own = {*block.args, *(value for node, _ in instructions for value in leaves(node.results))}
+        own = {*block.args, *(value for node, _, _ in steps for value in leaves(node.results))}
         leftovers = {*own.intersection(block.yields), *(arg for arg in block.args if arg not in last)}
         return _Body(flat, block.args, block.yields, list(leftovers), last)
 
@@ -203,7 +203,8 @@ class Routine:
         if node.name in _CONTROL:
             instruction = self._control(node, kept, local)
         else:
-            instruction = kernel_instruction(node, kept, not local, kept - self._read, dying)
+            optional = tuple(kept - self._read)
+            instruction = kernel_instruction(node, kept, not local, optional, dying)
         if local or not self._has_views or dist_ops.holds_dist_ops(node):
             return instruction
         return dist_ops.once_per_rank(
@@ -242,7 +243,7 @@ def _counted_loop(env: Env, node: Node, bodies: list[_Body], operands: list[Any]
     bounds = [dist_ops.agreed(bound, f"a bound of {node.name}", node) for bound in operands[:3]]
     (start, stop, stride), carried = map(int, bounds), operands[3:]
     if stride <= 0:
-        raise RunError(f"the instruction of {node.name} must be positive, not {stride}")
+        raise RunError(f"the step of {node.name} must be positive, not {stride}")
     for counter in range(start, stop, stride):
         carried = yield from bodies[0].run(env, [np.array(counter, bounds[0].dtype), *carried])
     return carried

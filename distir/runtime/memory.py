@@ -5,14 +5,15 @@ import math
 import os
 import resource
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from distir.errors import RunError
-from distir.graph.nodes import leaves, port
+from distir.graph.nodes import Block, leaves, port
 from distir.layout import DYNAMIC, Tensor
 from distir.layout.tensor import ITEM_SIZES
+from distir.limits import CACHE_SIZE
 from distir.runtime.interpreter import Routine
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -30,10 +31,16 @@ class Need(NamedTuple):
     """Its shards of the inputs, which the other two leave out."""
 
 
+@lru_cache(CACHE_SIZE)
 def size_of(tensor: Tensor, extent: int) -> int:
     """The bytes of a tensor. One dynamic dimension counts as `extent` and any others as 1, to err low."""
     static = abs(math.prod(tensor.shape)) * ITEM_SIZES[tensor.dtype]
     return static * extent if DYNAMIC in tensor.shape else static
+
+
+def all_bytes(block: Block, extent: int) -> int:
+    """The bytes of all a block's tensors together, which no run of it exceeds."""
+    return sum(size_of(value.tensor, extent) for node in block.walk() for value in leaves(node.results))
 
 
 def need_of(routine: Routine, extent: int) -> Need:

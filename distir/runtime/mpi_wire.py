@@ -10,7 +10,7 @@ do not have, and they advance only while every member is inside MPI.
 """
 
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -36,6 +36,8 @@ _RING_BLOCK = 1 << 15
 """MPICH's Allgatherv passes long shards round in blocks of this size. Sending each whole is faster."""
 _GATHERED_BYTES = 1 << 16
 """Up to this many bytes of terms, an all-reduce is one all-gather, since latency outweighs the traffic."""
+_SWAPPED_BYTES = 1 << 20
+"""Up to this size, a pair swaps its whole terms. That moves as much as two rounds do, but sums twice."""
 
 
 def spanned(buffer: Array, spans: Spans) -> Any:
@@ -87,6 +89,13 @@ class _Collectives(NamedTuple):
             self.all_to_all(data, _to_all(data.size, n), reply, spans)
         return []
 
+    def share(self, buffer: Array, spans: Spans) -> list[MPI.Request]:
+        """An all-gather in which each member's shard is already in its place."""
+        if len(set(spans.counts)) > 1:
+            return self.all_gather(buffer[spans.of(self.me)].copy(), buffer, spans)
+        self.comm.Allgather(MPI.IN_PLACE, [buffer, MPI.BYTE])
+        return []
+
     def broadcast(self, buffer: Array, root: int) -> list[MPI.Request]:
         self.comm.Bcast([buffer, MPI.BYTE], root)
         return []
@@ -121,6 +130,9 @@ class _Messages(NamedTuple):
     def all_gather(self, data: Array, reply: Array, spans: Spans) -> list[MPI.Request]:
         return self.all_to_all(data, _to_all(data.size, len(self.places)), reply, spans)
 
+    def share(self, buffer: Array, spans: Spans) -> list[MPI.Request]:
+        return self.all_gather(buffer[spans.of(self.me)], buffer, spans)  # NumPy skips a copy onto itself
+
     def broadcast(self, buffer: Array, root: int) -> list[MPI.Request]:
         if self.me != root:
             return [self._receive(buffer, root)]
@@ -142,26 +154,29 @@ def _all_to_all(data: Array, sent: Spans, received: Spans, wire: _Wire) -> Round
     return reply
 
 
-def _reduced(terms: Iterable[Array], request: Request) -> Array:
-    return bytes_of(combined([term.view(request.dtype) for term in terms], request.reduction))
-
-
-def _reduce_scatter(request: Request, spans: Spans, wire: _Wire) -> Rounds[Array]:
-    """A member's own term is read where it lies."""
-    me, members = wire.me, range(len(request.group))
+def _reduce_scatter(request: Request, spans: Spans, wire: _Wire, into: Array | None = None) -> Rounds[Array]:
+    """A member's own term is read where it lies. In a pair, the other arrives where the result will be."""
+    me, members, dtype = wire.me, len(request.group), request.dtype
     leaving, arriving = _trades(spans, me)
-    reply = yield from _all_to_all(request.data, leaving, arriving, wire)
-    own = request.data[spans.of(me)]
-    return _reduced((own if at == me else reply[arriving.of(at)] for at in members), request)
+    total = np.empty(spans.counts[me], np.uint8) if into is None else into
+    arrived = total if members == 2 else np.empty(arriving.size, np.uint8)
+    yield wire.all_to_all(request.data, leaving, arrived, arriving)
+    terms = [request.data[spans.of(me)] if at == me else arrived[arriving.of(at)] for at in range(members)]
+    combined([term.view(dtype) for term in terms], request.reduction, total.view(dtype))
+    return total
 
 
 def _all_reduce(request: Request, wire: _Wire) -> Rounds[Array]:
-    data, item_size, members = request.data, request.dtype.itemsize, len(request.group)
+    data, dtype, members = request.data, request.dtype, len(request.group)
     if data.size * members <= _GATHERED_BYTES:
         terms = yield from _all_gather(data, _even(data.size, members), wire)
-        return _reduced(terms.reshape(members, data.size), request)
-    spans = _shares(data.size // item_size, item_size, members)
-    return (yield from _all_gather((yield from _reduce_scatter(request, spans, wire)), spans, wire))
+        return bytes_of(combined(list(terms.view(dtype).reshape(members, -1)), request.reduction))
+    if members == 2 and data.size <= _SWAPPED_BYTES:
+        return (yield from _reduce_scatter(request, _to_all(data.size, members), wire))
+    spans, total = _shares(data.size // dtype.itemsize, dtype.itemsize, members), np.empty_like(data)
+    yield from _reduce_scatter(request, spans, wire, total[spans.of(wire.me)])
+    yield wire.share(total, spans)
+    return total
 
 
 def _copy(request: Request, wire: _Wire) -> Rounds[Array]:

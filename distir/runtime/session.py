@@ -21,7 +21,7 @@ from distir.runtime.feeding import Source, checked, cut, dynamic_extent, listed
 from distir.runtime.interpreter import Results, Routine, Watch, quietly
 from distir.runtime.kernels import references
 from distir.runtime.manifest import Port
-from distir.runtime.memory import need_of, size_of
+from distir.runtime.memory import Need, all_bytes, need_of, size_of
 from distir.runtime.program import Program, Runnable, program_of
 from distir.runtime.simulator import Simulator
 from distir.runtime.verify import comm_sites
@@ -61,7 +61,7 @@ def _on_kernels(block: Block, kernels: str, program: Program) -> Block:
 
 
 class Session:
-    """A program whose steps, groups and weights are prepared once. Call it with the other inputs.
+    """A program whose instructions, groups and weights are prepared once. Call it with the other inputs.
 
     It is a training loop's state: an input that a call overwrites stays on its ranks for the next call, and
     each call draws new random numbers. Under MPI, every process makes the session and calls its methods
@@ -87,15 +87,15 @@ class Session:
                 self.manifest = loaded.manifest
                 self.ranks = tuple(self._backend.host(self.manifest.ranks))
                 """The ranks that this process hosts."""
-                graphs = {rank: loaded.graph(rank) for rank in self.ranks}
                 self._routines = [
-                    Routine(_on_kernels(graphs[rank], kernels, loaded), rank, watch) for rank in graphs
+                    Routine(_on_kernels(loaded.graph(rank), kernels, loaded), rank, watch)
+                    for rank in self.ranks
                 ]
-                waits = {rank: list(comm_sites(graph, rank)) for rank, graph in graphs.items()}
+                sites = {each.rank: comm_sites(each.block, each.rank) for each in self._routines}
                 self._holders = self._find_holders()
                 given = {**self._known(loaded.weights()), **_by_name({} if weights is None else weights)}
                 self._bound = self._cut(self._check(given))
-            self._backend.connect(waits)
+            self._backend.connect(sites)
         except BaseException:
             self.close()
             raise
@@ -123,9 +123,7 @@ class Session:
             sources = self._check(inputs)
             self._require_all(sources)
             pieces = self._cut(sources)
-        return {
-            rank: {name: each[rank] for name, each in pieces.items() if rank in each} for rank in self.ranks
-        }
+        return self._by_rank(pieces)
 
     def run_shards(
         self, shards: Mapping[int, Mapping[str, Array]], *, state: bool = False, seed: int | None = None
@@ -145,16 +143,28 @@ class Session:
         return {rank: own.outputs | own.state if state else own.outputs for rank, own in results.items()}
 
     def gather(
-        self, shards: Mapping[int, Mapping[str, Array]], *, state: bool = False, everywhere: bool = False
+        self,
+        shards: Mapping[int, Mapping[str, Array]],
+        *,
+        state: bool = False,
+        everywhere: bool = False,
+        copy: bool = True,
     ) -> dict[str, Array]:
-        """Global arrays from the shards that `run_shards` gave, with the same `state`."""
+        """Global arrays from the shards that `run_shards` gave, with the same `state`.
+
+        Without `copy`, some may be read-only views of the inputs or the state.
+        """
         ports = (
             self.manifest.outputs | self.manifest.state if as_flag(state, "state") else self.manifest.outputs
         )
-        return self._gather(shards, ports, everywhere)
+        return self._gather(shards, ports, everywhere, as_flag(copy, "copy"))
 
     def _gather(
-        self, shards: Mapping[int, Mapping[str, Array]], ports: Mapping[str, Port], everywhere: bool
+        self,
+        shards: Mapping[int, Mapping[str, Array]],
+        ports: Mapping[str, Port],
+        everywhere: bool,
+        copy: bool = True,
     ) -> dict[str, Array]:
         outputs, everywhere = {}, as_flag(everywhere, "everywhere")
         with quietly():
@@ -166,16 +176,13 @@ class Session:
                     raise error from None
                 if (whole := self._backend.gather(name, port, pieces, everywhere)) is not None:
                     # What is read-only is shared with an input, a constant or another rank.
-                    outputs[name] = whole if whole.flags.carray else np.array(whole, order="C")
+                    outputs[name] = np.require(whole, requirements="CAW" if copy else "CA")
         return outputs
 
     @property
     def held(self) -> Shards:
         """The hosted ranks' shards of the weights and the state, as the next call would find them."""
-        return {
-            rank: {name: each[rank] for name, each in self._bound.items() if rank in each}
-            for rank in self.ranks
-        }
+        return self._by_rank(self._bound)
 
     def hold(self, shards: Mapping[int, Mapping[str, Array]], names: Iterable[str]) -> None:
         """Make weights of some inputs, from shards that lie as the program takes them. None is copied."""
@@ -264,6 +271,11 @@ class Session:
         if results.state:  # an output may share its memory with the state
             results.outputs.update({name: piece.copy() for name, piece in results.outputs.items()})
 
+    def _by_rank(self, pieces: Mapping[str, Mapping[int, Array]]) -> Shards:
+        return {
+            rank: {name: each[rank] for name, each in pieces.items() if rank in each} for rank in self.ranks
+        }
+
     def _held_ports(self) -> dict[str, Port]:
         return {name: port for name, port in self.manifest.inputs.items() if name in self._bound}
 
@@ -300,7 +312,7 @@ class Session:
         if missing := [name for name in lacking if name not in self._bound]:
             unknown = [name for name in names if name not in self.manifest.inputs]
             raise RunError(
-                f"missing input{'s' * (len(missing) > 1)}: {listed(missing)}"
+                f"missing input{'s' if len(missing) > 1 else ''}: {listed(missing)}"
                 + (f"; the program has no input named {listed(unknown)}" if unknown else "")
             )
 
@@ -322,7 +334,11 @@ class Session:
         if extent > self._reserved:
             local = math.ceil(extent / len(self.manifest.ranks))
             shared = sum(size_of(port.tensor, extent) for port in self.manifest.inputs.values())
-            self._backend.reserve((need_of(routine, local) for routine in self._routines), shared)
+            totals = [all_bytes(routine.block, local) for routine in self._routines]
+            try:  # most runs would fit even if nothing were freed, and that is quick to count
+                self._backend.reserve([Need(total, total, 0) for total in totals], shared)
+            except RunError:
+                self._backend.reserve([need_of(routine, local) for routine in self._routines], shared)
             self._reserved = extent
 
     def _cut(self, sources: Mapping[str, Source]) -> dict[str, dict[int, Array]]:

@@ -56,8 +56,20 @@ def halos():
     same_as_simulated(plan, {"x": numbers(1, 2, 13, 3), "w": numbers(2, 2, 3, 3)})
 
 
+def long_reductions():
+    """Pairs swap their terms, or past a size reduce in shares, as larger groups do. Shares may be uneven."""
+    for mesh, old, new in (GRID, "P, R", "R, R"), (GRID, "P(max), P", "S[0], R"), (LINE, "P(avg)", "R"):
+        source, target = parse_layout(old, mesh, 1), parse_layout(new, mesh, 1)
+        for size, dtype in (40_001, "bfloat16"), (600_000, "float32"), (600_001, "int32"):
+            x = np.random.default_rng(size).uniform(-99, 99, size).astype(dtype_named(dtype))
+            program = resharded(Tensor((size,), dtype), source, target)
+            for each in program, overlapped(program):
+                same_as_simulated(Boxed(each), {"x0": x, "x1": x[::-1]})
+
+
 def right_results():
     halos()
+    long_reductions()
     for at, (old_mesh, old, new_mesh, new) in enumerate(RESHARDS):
         source, target = parse_layout(old, old_mesh, 2), parse_layout(new, new_mesh, 2)
         for shape, dtype in ((5, 3), "float32"), ((-1, 3), ("bfloat16", "int64", "float16")[at % 3]):

@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 from runtime.programs import numbers
+from safetensors import safe_open
 
 import distir
 from distir.errors import FormatError
@@ -40,6 +41,18 @@ def test_arrays_round_trip_and_large_ones_are_mapped(tmp_path, name, save):
         np.testing.assert_array_equal(stored[key][...], array, strict=True)
     assert isinstance(stored["large"].load(), np.memmap)
     np.testing.assert_array_equal(stored["large"][7:9, 3:], ARRAYS["large"][7:9, 3:])
+
+
+def test_the_safetensors_library_reads_what_is_written(tmp_path):
+    arrays = ARRAYS | {"swapped": numbers(3).astype(">f8"), "层": np.int8([-1, 2, 3])}
+    with staged_arrays(path := tmp_path / "a.safetensors", arrays, "a note"):
+        pass
+    with safe_open(path, "numpy") as file:
+        assert (sorted(file.keys()), file.metadata()) == (sorted(arrays), {"note": "a note"})
+        for name, array in arrays.items():
+            native = array.astype(array.dtype.name)
+            np.testing.assert_array_equal(file.get_tensor(name), native, strict=True)
+    assert all(stored.load().flags.aligned for stored in read_arrays(path).values())
 
 
 def test_compressed_archives_are_read(tmp_path):

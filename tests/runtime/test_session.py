@@ -42,6 +42,14 @@ def test_changing_a_result_does_not_change_the_state(step):
         np.testing.assert_allclose(session({"x": X})["seen"], W - 0.25 * X, atol=1e-6)
 
 
+def test_state_that_is_gathered_without_a_copy_cannot_be_changed(step):
+    with distir.Session(step, {"w": W}) as session:
+        shards = session.run_shards(session.scatter({"x": X}), state=True)
+        w = session.gather(shards, state=True, copy=False)["w"]
+        assert np.shares_memory(w, session.held[0]["w"]) and not w.flags.writeable
+        np.testing.assert_allclose(w, W - 0.25 * X, atol=1e-6)
+
+
 def test_changing_an_input_that_became_the_state_does_not_change_it():
     b = distir.Builder()
     last = b.parameter("last", [4])

@@ -11,10 +11,11 @@ import numpy as np
 from distir.dtypes import Array, name_of, widened
 from distir.errors import RunError
 from distir.graph.nodes import Block, Value, leaves
+from distir.layout import DYNAMIC
 from distir.runtime.check.seeding import seeded_inputs
 from distir.runtime.comparison import TOLERANCES, Key, Reference
 from distir.runtime.interpreter import quietly
-from distir.runtime.memory import machine_memory, size_of
+from distir.runtime.memory import all_bytes, machine_memory
 from distir.runtime.program import Compiled
 from distir.runtime.session import Session
 from distir.runtime.shards import assemble
@@ -59,12 +60,12 @@ def check(
         values = (value for node in plan.source.walk() for value in leaves(node.results))
         tolerance = max((TOLERANCES.get(v.dtype, 0.0) for v in values if not v.tensor.value), default=0.0)
     try:
-        reference = Reference(partial(alone, state=True, seed=seed), arrays, tolerance, noisy)
+        reference = Reference(partial(_results, alone, seed), arrays, tolerance, noisy)
     except RunError as error:
         hint = "; if the seeded inputs are to blame, give real ones" if absent and error.location else ""
         raise RunError(error.cause + hint, error.location) from error
     try:
-        got = ranks(arrays, state=True, seed=seed)
+        got = _results(ranks, seed, arrays)
         with quietly():
             return [_compare(name, got[name], reference) for name in reference.results]
     except RunError as error:
@@ -73,8 +74,15 @@ def check(
         raise RunError(f"{culprit.cause}; in the end, {error.cause}", culprit.location) from error
 
 
+def _results(session: Session, seed: int, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    shards = session.run_shards(session.scatter(inputs), state=True, seed=seed)
+    return session.gather(shards, state=True, copy=False)
+
+
 def _extent(plan: Compiled, inputs: Mapping[str, Any]) -> int:
     """A size for dynamic dimensions: that of the given inputs, or else one that splits unevenly."""
+    if not any(DYNAMIC in tensor.shape for tensor, _ in plan.manifest.inputs.values()):
+        return 1
     for name, (tensor, _) in plan.manifest.inputs.items():
         for n, declared in zip(np.shape(inputs[name]) if name in inputs else (), tensor.shape):
             if declared < 0:
@@ -112,7 +120,7 @@ def _first_difference(
     """Runs both ways again, and names the first value of the program on which they disagree."""
     makers = {value: node for node in plan.source.walk() for value in leaves(node.results)}
     # A second run on one device may be in memory beside the first.
-    if sum(size_of(value.tensor, extent) for value in makers) > machine_memory() // 4:
+    if all_bytes(plan.source, extent) > machine_memory() // 4:
         return None
     trace = _Trace(Reference(partial(_all_values, plan.source, seed), inputs, tolerance, noisy))
     with suppress(RunError):  # what differed before the failure may be its cause
