@@ -10,8 +10,8 @@ PAGE = Path(__file__).with_name("ops.md")
 MARK = "†"
 HEADER = "## The built-in ops\n"
 INTRODUCTION = f"""
-`python docs/op_table.py` writes these lists from the registry. An op marked {MARK} has a gradient op too, whose name
-ends in `_grad` for Paddle and in `_backward` for PyTorch.
+`python docs/op_table.py` writes these lists from the registry. An op marked {MARK} has a gradient op too,
+whose name ends in `_grad` for Paddle and in `_backward` for PyTorch.
 """
 
 

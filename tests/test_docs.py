@@ -1,4 +1,4 @@
-"""Runs the `python` and `console` blocks of every page in a scratch copy of examples/, and checks its links."""
+"""Runs the `python` and `console` blocks of every page in a copy of examples/, and checks its links."""
 
 import os
 import re

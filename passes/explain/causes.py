@@ -280,7 +280,7 @@ class Causes:
     def _wholes(self, axis: int) -> dict[Value, Cause]:
         """Why each value is whole along an axis.
 
-        A whole tensor can be sliced for free, so the cause is always a later use, never an earlier annotation.
+        A whole tensor can be sliced for free, so the cause is a later use, never an earlier annotation.
         """
         needs = [root for root in self._bound if root[1].kind is not CauseKind.INPUT] + self._needed_whole
         links = []

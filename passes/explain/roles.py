@@ -70,7 +70,7 @@ class Roles:
             self.parts.update(dict.fromkeys(_made(node), part))
 
     def _loss(self) -> list[Node]:
-        """The nodes of the loss: those after the last weight that reach an output with no gradient on the way."""
+        """The nodes of the loss: those after the last weight that reach an output and read no gradient."""
         flow, plain, backward = self._flow, list[Node](), set[Value]()
         for node in flow.later:
             entry = lookup(node.name)

@@ -1,4 +1,4 @@
-"""Finds the reshard behind each tensor that a collective of the schedule carries, and that reshard's causes."""
+"""Finds the reshard behind each tensor that a collective of the schedule carries, and its causes."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -197,7 +197,7 @@ class Sightings:
         return self._originals.get(value, value)
 
     def _parts(self) -> dict[Node, Part]:
-        """Each node's part. One that reads no data, such as a weight's gather, takes that of its first user."""
+        """Each node's part. One that reads no data, such as a weight's gather, takes its first user's."""
         parts, wanted = dict[Node, Part](), dict[Value, Part]()
         nodes = Block([node for phase in self._timeline.phases for node in phase.nodes()]).walk()
         for node in reversed(list(nodes)):

@@ -19,7 +19,7 @@ from .reasons import Sites
 
 MOST_TRACKS = 64
 MOST_OPS = 20_000
-"""How many ops are given one by one. The first micro-batch has all, and later ones may show just their tasks."""
+"""How many ops are given one by one. The first micro-batch has all; later ones may show only tasks."""
 
 _Event = dict[str, Any]
 

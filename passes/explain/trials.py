@@ -78,7 +78,7 @@ class Trials:
         return None if solution is None else not self._are_made(changes, solution, edges)
 
     def alternative(self, changes: Sequence[Change], spares_ends: bool) -> Alternative | None:
-        """The best plan that avoids such changes to all tensors of their kind, or None if it still makes these.
+        """The best plan that avoids such changes to all tensors of their kind, if it is rid of these.
 
         With `spares_ends`, it may still make them where a layout is fixed, as at an output.
         """
@@ -123,7 +123,7 @@ class Trials:
 
     @cached_property
     def _baseline(self) -> tuple[Search, _Solution]:
-        """The search to compare trials with: the plain one or the one that bets on fusion, as the plan agrees."""
+        """Of the plain search and the one that bets on fusion, the one whose result is nearer the plan."""
         problem, cost, changes = self._planner.sharding.problem, self._options.cost, list(self._changes)
         found = []
         for latency in cost.latency, cost.latency * FUSED_LATENCY_SHARE:

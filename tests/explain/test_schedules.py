@@ -145,6 +145,11 @@ def test_stages_show_their_axes_and_only_the_program_s_own_ops():
     assert "needed by   pd_op.mean" in text and "prim." not in text
 
 
+def test_the_loop_s_ops_are_named_in_words():
+    explanation = explained("pp=1,dp=2", micro_batches=4)
+    assert "the loop over micro-batches" in explanation.html()
+
+
 def test_the_page_and_the_trace_hardly_grow_with_the_micro_batches(monkeypatch):
     monkeypatch.setattr("distir.passes.explain.trace.MOST_OPS", 100)
     few, many = (explained(stages=2, micro_batches=count) for count in (4, 32))
