@@ -20,12 +20,16 @@ from distir.formats.paddle.values import DTYPE, INT_ARRAY, PLACE, VERSION, Recor
 from distir.graph.nodes import DATA, FETCH, Node, Slot, Value, Word, leaves
 from distir.layout import DYNAMIC
 from distir.ops.analysis import overwritten, replacements
+from distir.ops.registry import lookup
 
 LIVE_EXECUTORS = 32
 """Each executor owns five threads, and takes about a millisecond to make again."""
 _COPY_INTO = "pd_op.assign_out_"
 _FEW_ELEMENTS = 1024
 """A tensor with fewer is simply copied on its way to Paddle and back."""
+_FLAGS = {"FLAGS_enable_pir_in_executor_trace_run": True, "FLAGS_eager_delete_tensor_gb": 2.0**-10}
+"""By default the Executor hands ops to a pool of threads, which would fight other ranks for the cores. It
+also wakes a thread to free each dead tensor; with these it does so for each megabyte of them."""
 _PADDLE_ERRORS = (ValueError, RuntimeError, OSError, IndexError, TypeError, SystemError)
 
 
@@ -118,14 +122,19 @@ class _Writer:
         return self.add("pd_op.assign", [self.numbers[slot]], [slot])[0] if copied else self.numbers[slot]
 
     def node(self, node: Node, attributes: Mapping[str, Record]) -> None:
-        pairs = overwritten(node.name, node.attrs)  # such a kernel may use any operand as scratch
+        pairs, entry = overwritten(node.name, node.attrs), lookup(node.name)
+        # An in-place kernel may use any operand as scratch, but an optimizer's only reads its gradient.
+        is_step = entry is not None and entry.optimizer_state
+        copied = pairs.values() if is_step or not pairs else range(len(node.operands))
         moved = {
             at: self.add(_COPY_INTO, [self.numbers[old], self.rooms[new]], [old])[0]
             for result, at in pairs.items()
             for new, old in zip(node.results[result:][:1], node.operands[at:])
             if isinstance(new, Value) and isinstance(old, Value) and new in self.rooms
         }
-        operands = [moved.get(at) or self.operand(slot, bool(pairs)) for at, slot in enumerate(node.operands)]
+        operands = [
+            moved.get(at) or self.operand(slot, at in copied) for at, slot in enumerate(node.operands)
+        ]
         for slot, number in zip(node.results, self.add(node.name, operands, node.results, attributes)):
             members = self.add("builtin.split", [number], slot) if isinstance(slot, list) else [number]
             self.numbers.update(zip(leaves([slot]), members))
@@ -175,14 +184,17 @@ def _summary(error: Exception) -> str:
 
 
 @contextmanager
-def _on_this_thread(core: Any) -> Iterator[None]:
-    """By default the Executor hands ops to a pool of threads, which would fight other ranks for the cores."""
-    flags, name = core.globals(), "FLAGS_enable_pir_in_executor_trace_run"
-    before, flags[name] = flags[name], True
+def _with_flags(core: Any) -> Iterator[None]:
+    """Sets `_FLAGS`, which hold for the whole process, and puts the old values back."""
+    flags = core.globals()
+    before = {name: flags[name] for name in _FLAGS}
     try:
+        for name, value in _FLAGS.items():
+            flags[name] = value
         yield
     finally:
-        flags[name] = before
+        for name, value in before.items():
+            flags[name] = value
 
 
 class _Executor:
@@ -216,7 +228,7 @@ class _Executor:
                 )
                 tensor.set(bits, core.CPUPlace(), array.size >= _FEW_ELEMENTS and array.flags.aligned)
                 core.set_feed_variable(self._scope, tensor, name, 0)
-            with _on_this_thread(core):
+            with _with_flags(core):
                 tensors = self._executor.run(list(feeds), False)._move_to_list()
             results = [np.array(tensor) if tensor._is_initialized() else None for tensor in tensors]
         for at in sorted(rooms):

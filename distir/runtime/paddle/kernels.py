@@ -50,7 +50,7 @@ def with_paddle_kernels(block: Block, kinds: AttributeKinds | None = None) -> Bl
     is_live = all(not node.location or node.location.file.endswith(".py") for node in block.walk())
     paddle = _Paddle(learn_kinds(block) if kinds is None else kinds, operator.call if is_live else _WORKER)
     paddle.host(_require_paddle)
-    return _segmented(unrolled(block), paddle)
+    return _segmented(_outputs_last(unrolled(block)), paddle)
 
 
 class _Paddle(NamedTuple):
@@ -62,6 +62,16 @@ class _Paddle(NamedTuple):
 
 def _require_paddle() -> None:
     import_paddle()
+
+
+def _outputs_last(block: Block) -> Block:
+    """An output among the ops would end their run. At the loss, that would copy every activation."""
+    read = last_uses(block)
+
+    def is_end(node: Node) -> bool:
+        return node.name in OUTPUT_NAMES and read.keys().isdisjoint(leaves(node.results))
+
+    return replace(block, nodes=sorted(block.nodes, key=is_end))
 
 
 def _segmented(block: Block, paddle: _Paddle) -> Block:
