@@ -64,6 +64,8 @@ class Emitter(internals.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        if func is aten.detach_.default:  # `torch.tensor` ends with it
+            return args[0]
         kwargs = kwargs or {}
         given = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         is_pure = func.namespace == "aten" and not internals.schema_of(func).is_mutable

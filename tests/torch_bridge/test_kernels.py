@@ -23,6 +23,7 @@ from distir.ops.registry import lookup
 from distir.runtime import interpreter
 from distir.torch import schemas
 from distir.torch.emitter import Emitter
+from distir.torch.kernels.table import KERNELS, Site
 
 check_op = importlib.import_module("distir.passes.driver.check_op")
 
@@ -162,3 +163,22 @@ def test_a_splice(runs, fill):
     assert_as_numpy(
         "prim.splice", [[floats(2, 7), -floats(2, 7)]], dim=1, size=7, runs=tuple(runs), fill=fill
     )
+
+
+@pytest.mark.parametrize("distribution", ["uniform", "normal"])
+def test_draws_are_uncorrelated_along_every_dimension_and_between_keys(distribution):
+    shape = (16, 16, 16, 16)
+    site = Site(torch.device("cpu"), [Tensor(shape, "float32")], str, lambda: torch.tensor(7))
+
+    def drawn(salt):
+        key, places = KERNELS["prim.random_key"](None, salt=salt, site=site), list(map(torch.arange, shape))
+        x = KERNELS["prim.random"](key, places, None, distribution=distribution, dtype="float32", site=site)
+        return (x - 0.5) * 12**0.5 if distribution == "uniform" else x
+
+    x = drawn(0)
+    others = [drawn(1), *(x.transpose(dim, 0).roll(1, 0) for dim in range(4)), x.roll(1, 3), x.mT.flip(0)]
+    for product in [x, x * x - 1, *(x * other for other in others)]:
+        assert product.mean().abs() < 5 * product.std() / 256
+    for dim in range(4):  # any two slices, of 4096 elements each
+        correlations = torch.corrcoef(x.transpose(dim, 0).reshape(16, -1)) - torch.eye(16)
+        assert correlations.abs().max() < 5 / 64

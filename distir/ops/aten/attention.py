@@ -19,14 +19,14 @@ from distir.graph.nodes import Value, leaves
 from distir.layout import Tensor
 from distir.ops.aten.entries import define_op
 from distir.ops.aten.losses import safe_softmax
-from distir.ops.aten.random import SEEDS, draw
+from distir.ops.aten.random import SEEDS, dropout_factors
 from distir.ops.builder import NodeBuilder
 from distir.ops.kernel_helpers import working_dtype
 from distir.ops.paddle.attention import head_copies
 from distir.ops.prim.splice import splice
 from distir.ops.rule import Call, Dims, NoRule, Rule
 from distir.ops.rule_helpers import broadcast
-from distir.ops.tracing import Term, Traced, along, dot, positions
+from distir.ops.tracing import Term, Traced, along, apply, positions
 from distir.planning.splice import Run
 
 _NAME = "scaled_dot_product_attention"
@@ -53,20 +53,20 @@ class _Unfused:
     def __post_init__(self) -> None:
         self.scale = self.attrs.get("scale", 1 / math.sqrt(self.q.shape[3] or 1))
         self.keys, self.values = self._repeated(self.k), self._repeated(self.v)
-        scores = (self.q @ self.keys.transpose(_SWAPPED)) * self.scale
+        scores = (self.q * self.scale) @ self.keys.transpose(_SWAPPED)
         if self.mask is not None:
             scores = np.where(self.mask, scores, -np.inf) if self.mask.dtype == bool else scores + self.mask
         if self.attrs.get("is_causal"):
             scores = np.where(_causal_mask(self.q, self.k), scores, -np.inf)
-        self.weights, self.log_sums = safe_softmax(scores, (3,))
-        self.rate = self.attrs.get("dropout_p", 0)
-        self.kept: Term = draw(scores, self.attrs) >= self.rate if self.rate else None
+        self.scores, self.weights = scores, apply("aten._safe_softmax", scores, dim=3)
+        rate = self.attrs.get("dropout_p", 0)
+        self.factors = dropout_factors(scores, rate, self.attrs)[0] if rate else None
 
     def _repeated(self, x: Term) -> Term:
         return x if x.shape[1] == self.q.shape[1] else x.repeat(self.q.shape[1] // x.shape[1], 1)
 
     def _dropped(self, x: Term) -> Term:
-        return np.where(self.kept, x / (1 - self.rate or 1), 0) if self.rate else x
+        return x if self.factors is None else x * self.factors
 
     def _unrepeated(self, grad: Term, x: Term) -> Term:
         if grad.shape == x.shape:
@@ -74,11 +74,13 @@ class _Unfused:
         return grad.reshape((*x.shape[:2], grad.shape[1] // x.shape[1], *x.shape[2:])).sum((2,))
 
     def forward(self) -> tuple[Term, Term]:
-        return self._dropped(self.weights) @ self.values, self.log_sums.squeeze((3,))
+        return self._dropped(self.weights) @ self.values, safe_softmax(self.scores, (3,))[1].squeeze((3,))
 
     def backward(self, grad: Term) -> tuple[Term, ...]:
         through = self._dropped(grad @ self.values.transpose(_SWAPPED))
-        slopes = (through - dot(self.weights, through, (3,))) * self.weights
+        slopes = apply(
+            "aten._softmax_backward_data", through, self.weights, dim=3, input_dtype=through.dtype.name
+        )
         mask_grad = None
         if self.mask is not None and self.mask.dtype != bool:
             added = 4 - self.mask.ndim

@@ -81,10 +81,15 @@ def _randint(x: Term, **attrs: Any) -> Term:
     )
 
 
-def _dropout(x: Term, **attrs: Any) -> tuple[Term, Term]:
-    rate = attrs["p"] if attrs.get("train", True) else 0
+def dropout_factors(x: Term, rate: float, attrs: Mapping[str, Any]) -> tuple[Term, Term]:
+    """What dropout multiplies each element by, and which it keeps. A select would take far longer."""
     kept = draw(x, attrs) >= rate
-    return np.where(kept, x * (1 / (1 - rate or 1)), 0), kept
+    return kept.astype(x.dtype) * (1 / (1 - rate or 1)), kept
+
+
+def _dropout(x: Term, **attrs: Any) -> tuple[Term, Term]:
+    factors, kept = dropout_factors(x, attrs["p"] if attrs.get("train", True) else 0, attrs)
+    return x * factors, kept
 
 
 def _dropout_rule(call: Call) -> Rule:

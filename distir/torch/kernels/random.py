@@ -1,6 +1,7 @@
 """The random `prim` ops. Each element is a hash of a key and its global coordinates, so replicas agree.
 
-Rows and columns are hashed apart, in 64 bits. Each element then takes a few passes in 32.
+The coordinates are hashed without the key, so the emitter works that out once. A call then mixes the key
+into each row, in 64 bits, and takes a few passes over the elements, in 32.
 """
 
 import hashlib
@@ -27,7 +28,7 @@ def _mixed(bits: Tensor) -> Tensor:
 def _random_key(seed: None, *, salt: int = 0, site: Site) -> Tensor:
     digest = hashlib.blake2b(str(salt).encode(), digest_size=16).digest()
     words = [int.from_bytes(digest[at : at + 8], "little", signed=True) for at in (0, 8)]
-    return _mixed(site.seed() + torch.tensor(words, device=site.device))
+    return site.seed() + torch.tensor(words, device=site.device)
 
 
 def _shares(rows: Tensor, columns: Tensor) -> Tensor:
@@ -50,13 +51,15 @@ def _random(
 ) -> Tensor:
     if distribution not in ("uniform", "normal"):
         raise CompileError(f"torch has no kernel that draws from {distribution!r} by position")
-    rows, (*outer, last) = key[0], places or [torch.zeros(1, dtype=torch.int64, device=site.device)]
-    for line in outer:
-        rows = _mixed(rows.unsqueeze(-1) + line * _GOLDEN)
-    rows, columns = rows.unsqueeze(-1), _mixed(key[1] + last * _GOLDEN)
+    lines = places or [torch.zeros(1, dtype=torch.int64, device=site.device)]
+    *outer, last = (
+        _mixed(_mixed((line + 1) * _GOLDEN) + dim).reshape(len(line), *[1] * (len(lines) - 1 - dim))
+        for dim, line in enumerate(lines)
+    )
+    rows, columns = _mixed(sum(outer, key[0])), last * (key[1] | 1)
 
     def uniform(turn: int) -> Tensor:
-        return _shares(_mixed(rows + turn), columns >> turn) if turn else _shares(rows, columns)
+        return _shares(_mixed(rows + turn) if turn else rows, columns >> 32 - turn)
 
     drawn = uniform(0).to(torch_dtype(dtype))
     if dtype == "float64":
