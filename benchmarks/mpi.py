@@ -29,6 +29,12 @@ WORLD, MESH = MPI.COMM_WORLD, distir.Mesh([0, 1])
 RANK = WORLD.rank
 PLACEMENTS = {"R": Replicate(), "P": Partial(), "S[0]": Shard(0), "S[1]": Shard(1)}
 RESHARDS = [("S[0]", "R"), ("S[1]", "R"), ("P", "R"), ("P", "S[0]"), ("P", "S[1]"), ("S[0]", "S[1]")]
+BARE = {
+    ("S[0]", "R"): WORLD.Allgather,
+    ("P", "R"): WORLD.Allreduce,
+    ("P", "S[0]"): WORLD.Reduce_scatter_block,
+}
+"""MPI's own call for a reshard, where one does it all."""
 SIDES = {"4 KiB": (32, 50), "16 MiB": (2048, 3)}  # of a square of float32, and calls in a round
 BATCH, TOKENS, WIDTH, HEADS = 2, 256, 1024, 16
 TENSOR_PARALLEL = {
@@ -88,22 +94,28 @@ def time_reshard(source, target, side, calls, cost, devices):
         def theirs():
             return given.redistribute(devices, [PLACEMENTS[target]]).to_local()
 
+        def bare():
+            BARE[source, target](shards[RANK]["x"], np.empty(shape, np.float32))
+
         np.testing.assert_array_equal(ours(), theirs().numpy())
-        return *timed(ours, theirs, calls=calls), plan.report.seconds
+        shape = ours().shape
+        distir_time, dtensor_time, *mpi_time = timed(
+            ours, theirs, *([bare] if (source, target) in BARE else []), calls=calls
+        )
+        return distir_time, dtensor_time, min(mpi_time, default=None), plan.report.seconds
 
 
 def reshards(cost, devices):
-    show(
-        "| Reshard | Size | distir (µs) | DTensor (µs) | Ratio | Predicted (µs) |\n|---|---|--:|--:|--:|--:|"
-    )
+    show("| Reshard | Size | distir (µs) | DTensor (µs) | Ratio | Bare MPI (µs) | Predicted (µs) |")
+    show("|---|---|--:|--:|--:|--:|--:|")
     ratios = {size: [] for size in SIDES}
     for size, (side, calls) in SIDES.items():
         for source, target in RESHARDS:
-            ours, theirs, predicted = time_reshard(source, target, side, calls, cost, devices)
+            ours, theirs, bare, predicted = time_reshard(source, target, side, calls, cost, devices)
             ratios[size].append(theirs / ours)
             show(
                 f"| {source} to {target} | {size} | {ours * 1e6:,.0f} | {theirs * 1e6:,.0f} "
-                f"| {theirs / ours:.1f} | {predicted * 1e6:,.0f} |"
+                f"| {theirs / ours:.1f} | {f'{bare * 1e6:,.0f}' if bare else ''} | {predicted * 1e6:,.0f} |"
             )
     ratios["all"] = [ratio for each in ratios.values() for ratio in each]
     means = (f"{size}: {statistics.geometric_mean(each):.1f}x" for size, each in ratios.items())

@@ -3,8 +3,8 @@
     python benchmarks/text.py [MODEL.pir ...]
 
 Without files it makes chains of 6,000 and 60,000 ops: with repeated lines, with an attribute of its own on
-each op, and with a shape of its own. Each figure is CPU seconds in a fresh process, after the imports and
-the grammar's construction, so no cache is warm. MLIR is timed only up to 10,000 ops.
+each op, and with a shape of its own. Each figure is CPU seconds in a fresh process, after the imports, so
+no cache is warm. MLIR is timed only up to 10,000 ops.
 """
 
 import sys
@@ -30,7 +30,7 @@ def chain(ops: int, unique: str) -> str:
 
 def measure(text: str) -> dict[str, float]:
     from distir.dialects.syntax.mlir_parser import new_context
-    from distir.formats.mlir import parse_mlir
+    from distir.formats.mlir import parse_mlir, to_mlir
     from distir.formats.pir import parse, to_pir
 
     context, seconds = new_context(), {}
@@ -41,11 +41,10 @@ def measure(text: str) -> dict[str, float]:
         seconds[name] = time.process_time() - start
         return result
 
-    parse('{\n() = "a.b" () {a:b} : () ->\n}')
     module = timed("parse", parse, text)
     assert timed("print", to_pir, module) == text
     if text.count("\n") <= 10_000:
-        timed("parse MLIR", parse_mlir, timed("print MLIR", str, module), "<string>", context)
+        timed("parse MLIR", parse_mlir, timed("print MLIR", to_mlir, module), "<string>", context)
     return seconds
 
 

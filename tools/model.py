@@ -84,11 +84,16 @@ def load_model(args: argparse.Namespace) -> "ModuleOp":
     return annotate(load(args.model), mesh, placements)
 
 
+def asks_for_sharding(args: argparse.Namespace) -> bool:
+    """Whether some option says how to spread the model over ranks."""
+    return any([args.mesh, args.shard, args.auto, args.memory, args.cluster, *_schedule(args).values()])
+
+
 def is_sharded(args: argparse.Namespace, module: "ModuleOp") -> bool:
     """Whether the options or the module's own types ask for more than one device."""
     from distir.dialects.types import describe
 
-    if args.mesh or args.shard or args.auto or args.memory or args.cluster or any(_schedule(args).values()):
+    if asks_for_sharding(args):
         return True
     described = (describe(result.type) for op in module.walk() for result in op.results)
     return any(tensor and tensor[1] for tensor in described)
@@ -112,7 +117,6 @@ def compile_model(
     shown: "Progress | None" = None,
 ) -> "Plan":
     """The plan for a module, under the options. A `cost` stands in for their figures."""
-
     from distir.passes import parse_sizes, partition
 
     def show(choice: "Choice", done: int, count: int) -> None:

@@ -152,7 +152,7 @@ def _program(args: argparse.Namespace, cost: CostModel | None) -> "Program":
     from distir.runtime.program import parameter_names, program_of
 
     if os.path.isdir(args.model):
-        if args.mesh or args.shard or args.auto or args.memory or args.strict or args.cluster:
+        if model.asks_for_sharding(args) or args.strict or args.size:
             raise RunError(f"{args.model} is already partitioned, so it takes no sharding options")
         return program_of(args.model)
     if args.model == "-" and args.backend == "mpi":

@@ -23,8 +23,7 @@ from distir.dialects.syntax.spelling import OpDist as OpDist
 from distir.dialects.syntax.spelling import spell
 from distir.dialects.xdsl_internals import kept_on_attribute, remember, unchecked
 from distir.errors import FormatError
-from distir.graph.nodes import Rounded as Rounded
-from distir.graph.nodes import Word as Word
+from distir.graph.nodes import Word
 from distir.layout import Layout, Mesh, Placement
 from distir.limits import CACHE_SIZE
 

@@ -9,6 +9,7 @@ tuples.
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from xdsl.dialects.builtin import I64, ArrayAttr, DenseArrayBase, FloatAttr, IntegerAttr, StringAttr, i64
@@ -41,17 +42,17 @@ from xdsl.utils.exceptions import VerifyException
 
 from distir.dialects.attributes import ValueAttr, attribute_of, value_of
 from distir.dialects.checks import described, is_async, pairs, require, require_tensor, require_waits, tensors
-from distir.dialects.declared import DeclaredOp, Integers, Rows
+from distir.dialects.declared import FUNCTIONAL, DeclaredOp, Integers, Rows
 from distir.dialects.dist import StepOp
 from distir.errors import LayoutError
 from distir.graph.nodes import WAIT
 from distir.layout import DYNAMIC, REDUCTIONS
 from distir.planning.splice import Splice
 
-_FUNCTIONAL = "attr-dict `:` functional-type(operands, results)"
 _SPLICE = ("sizes", "size", "runs", "parts")
 
 
+@cache
 def attribute_names(name: str) -> tuple[str, ...]:
     """The attributes that the comm op of this name declares."""
     return next((tuple(op.get_irdl_definition().attributes) for op in OPS if op.name == name), ())
@@ -157,7 +158,7 @@ class AllReduceOp(_CollectiveOp):
 
     name = "comm.all_reduce"
     reduce = attr_def(StringAttr)
-    assembly_format = f"$reduce $inputs `group` $group {_FUNCTIONAL}"
+    assembly_format = f"$reduce $inputs `group` $group {FUNCTIONAL}"
 
     def verify_own(self) -> None:
         self.members()
@@ -171,7 +172,7 @@ class AllGatherOp(_CuttingOp):
     """Gives every member the whole of which each member's operand is a chunk."""
 
     name = "comm.all_gather"
-    assembly_format = f"$inputs `group` $group `parts` $parts `dims` custom<Table>($dims) {_FUNCTIONAL}"
+    assembly_format = f"$inputs `group` $group `parts` $parts `dims` custom<Table>($dims) {FUNCTIONAL}"
 
     def verify_own(self) -> None:
         self.verify_cuts("dims")
@@ -189,7 +190,7 @@ class ReduceScatterOp(_CuttingOp):
     picks = attr_def(Integers)
     assembly_format = (
         "$reduce $inputs `group` $group `parts` $parts `dims` custom<Table>($dims) "
-        f"`picks` $picks {_FUNCTIONAL}"
+        f"`picks` $picks {FUNCTIONAL}"
     )
 
     def verify_own(self) -> None:
@@ -208,7 +209,7 @@ class AllToAllOp(_CuttingOp):
     gather_dims = attr_def(Rows)
     assembly_format = (
         "$inputs `group` $group `parts` $parts `gather_dims` custom<Table>($gather_dims) "
-        f"`dims` custom<Table>($dims) {_FUNCTIONAL}"
+        f"`dims` custom<Table>($dims) {FUNCTIONAL}"
     )
 
     def verify_own(self) -> None:
@@ -224,7 +225,7 @@ class AllToAllVOp(_GroupOp):
     result = result_def()
     sent = attr_def(Integers)
     received = attr_def(Integers)
-    assembly_format = f"$input `group` $group `sent` $sent `received` $received {_FUNCTIONAL}"
+    assembly_format = f"$input `group` $group `sent` $sent `received` $received {FUNCTIONAL}"
 
     def verify_own(self) -> None:
         ((source, _),), size = pairs(self), len(self.members())
@@ -259,7 +260,7 @@ class ExchangeOp(_GroupOp):
     assembly_format = (
         "($input^)? `group` $group `shape` $shape `pending` $pending "
         "`from` $source_mesh `of` $source_ids `dims` custom<Table>($source_dims) "
-        f"`to` $target_mesh `of` $target_ids `dims` custom<Table>($target_dims) {_FUNCTIONAL}"
+        f"`to` $target_mesh `of` $target_ids `dims` custom<Table>($target_dims) {FUNCTIONAL}"
     )
 
     def verify_own(self) -> None:
@@ -297,7 +298,7 @@ class SpliceOp(_GroupOp):
     custom_directives = (Table,)
     assembly_format = (
         "$inputs `group` $group `parts` $parts `dim` $dim `from` $sizes `to` $size "
-        f"`runs` custom<Table>($runs) {_FUNCTIONAL}"
+        f"`runs` custom<Table>($runs) {FUNCTIONAL}"
     )
 
     def verify_own(self) -> None:
@@ -327,7 +328,7 @@ class BroadcastOp(_GroupOp):
     input = opt_operand_def()
     result = result_def()
     root = attr_def(IntegerAttr[I64])
-    assembly_format = f"($input^)? `group` $group `root` $root {_FUNCTIONAL}"
+    assembly_format = f"($input^)? `group` $group `root` $root {FUNCTIONAL}"
 
     def verify_own(self) -> None:
         require(self.value("root") in self.members(), "the attribute root must be a member of the group")
@@ -371,7 +372,7 @@ class WaitOp(IRDLOperation):
     inputs = var_operand_def()
     outputs = var_result_def()
     traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
-    assembly_format = f"$inputs {_FUNCTIONAL}"
+    assembly_format = f"$inputs {FUNCTIONAL}"
 
     def __init__(self, inputs: Sequence[SSAValue]) -> None:
         super().__init__(operands=[inputs], result_types=[[value.type for value in inputs]])

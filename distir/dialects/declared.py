@@ -13,6 +13,8 @@ from distir.dialects.xdsl_internals import kept_on_attribute
 
 Integers = DenseArrayBase[I64]
 Rows = ArrayAttr[Integers]
+FUNCTIONAL = "attr-dict `:` functional-type(operands, results)"
+"""How the assembly formats of ops on several tensors end."""
 
 
 def _builtin(value: Any, is_rows: bool) -> Attribute | None:

@@ -30,13 +30,12 @@ from distir.dialects.checks import (
     require_waits,
     tensors,
 )
+from distir.dialects.declared import FUNCTIONAL
 from distir.dialects.effects import PureUnlessOverwritten
 from distir.dialects.types import tensor_type
 from distir.layout import DYNAMIC, Layout, Shard, Tensor, chunk
 from distir.layout.tensor import shapes_agree
 from distir.planning.step import LOCAL_KINDS, Step, fusion_key
-
-_FUNCTIONAL = "attr-dict `:` functional-type(operands, results)"
 
 
 class _UnaryOp(IRDLOperation):
@@ -86,8 +85,7 @@ class ReshardOp(_RelayoutOp):
 
 
 class RemoveNeedlessReshard(RewritePattern):
-    """Replaces a reshard by its operand if it changes nothing, or by an earlier value if it undoes a
-    reshard."""
+    """Removes a reshard that changes nothing, or that undoes the reshard before it."""
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: ReshardOp, rewriter: PatternRewriter, /) -> None:
@@ -158,7 +156,7 @@ class MoeSubMeshTensorsOp(IRDLOperation):
     input = operand_def()
     outputs = var_result_def()
     traits = traits_def(PureUnlessOverwritten())
-    assembly_format = f"$input {_FUNCTIONAL}"
+    assembly_format = f"$input {FUNCTIONAL}"
 
     def __init__(self, input: SSAValue, result_types: Sequence[Attribute]) -> None:
         super().__init__(operands=[input], result_types=[result_types])
@@ -179,7 +177,7 @@ class MoeGlobalMeshTensorOp(IRDLOperation):
     inputs = var_operand_def()
     result = result_def()
     traits = traits_def(PureUnlessOverwritten())
-    assembly_format = f"$inputs {_FUNCTIONAL}"
+    assembly_format = f"$inputs {FUNCTIONAL}"
 
     def __init__(self, inputs: Sequence[SSAValue], result_type: Attribute) -> None:
         super().__init__(operands=[inputs], result_types=[result_type])
@@ -226,7 +224,7 @@ class StepOp(IRDLOperation):
     outputs = var_result_def()
     kind = attr_def(StringAttr)
     traits = traits_def(PureUnlessOverwritten())
-    assembly_format = f"$inputs {_FUNCTIONAL}"
+    assembly_format = f"$inputs {FUNCTIONAL}"
 
     def __init__(self, kind: str, inputs: Sequence[SSAValue], layouts: Sequence[Layout]) -> None:
         types = list(map(_laid_out, inputs, layouts))

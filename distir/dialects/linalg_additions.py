@@ -34,8 +34,7 @@ class BatchMatmulOp(NamedOperation):
 
 
 def extend_factors(op: Operation) -> None:
-    """Mend the body of a named contraction whose inputs are narrower than its result. xDSL leaves out the
-    casts."""
+    """Add the casts that xDSL leaves out of a contraction whose inputs are narrower than its result."""
     if not isinstance(op, MatmulOp | BatchMatmulOp | ConvOperation) or len(op.body.block.args) != 3:
         return
     *narrow, wide = types = op.body.block.arg_types

@@ -25,7 +25,7 @@ class Backend(Protocol):
     """Whether this is the process that gets the outputs and reports errors."""
 
     def together(self) -> AbstractContextManager[None]:
-        """Round work that does not communicate: if it fails in any process, all raise the same error."""
+        """A context for work that does not communicate. If it fails in any process, all raise one error."""
 
     def host(self, ranks: Sequence[int]) -> Sequence[int]:
         """Which of the program's ranks run in this process."""
@@ -36,13 +36,14 @@ class Backend(Protocol):
     def reserve(self, needs: Iterable[Need], shared: int) -> None:
         """Refuse a run that cannot fit. `shared` is the size of the global inputs."""
 
-    def run(self, ranks: Mapping[int, Generator[Asked, Any, R]]) -> dict[int, R]: ...
+    def run(self, ranks: Mapping[int, Generator[Asked, Any, R]]) -> dict[int, R]:
+        """Run each hosted rank to its end, and give its result."""
 
-    def gather(
-        self, name: str, port: Port, pieces: Mapping[int, Array], everywhere: bool
-    ) -> Array | None: ...
+    def gather(self, name: str, port: Port, pieces: Mapping[int, Array], everywhere: bool) -> Array | None:
+        """A global array from the hosted ranks' shards; None in a process that is not to get it."""
 
     def abandon(self, error: BaseException) -> None:
         """End the whole job, unless every process has this error: the others would wait for ever."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the groups."""

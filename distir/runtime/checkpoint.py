@@ -148,6 +148,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
     try:
         arrays = {name: stored(name, entry) for name, entry in index["tensors"].items()}
+    except FileNotFoundError as error:
+        raise FormatError(f"the checkpoint {folder} lacks its file {Path(error.filename).name}") from None
     except (LayoutError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise FormatError(f"{folder / INDEX}: the index does not fit the files: {error}") from None
     return Checkpoint(arrays, index["seed"], index.get("notes"))

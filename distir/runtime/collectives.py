@@ -288,11 +288,8 @@ def _exchanged(exchange: Exchange, group: tuple[int, ...], shape: Shape, dtype: 
 
 
 def _exchange(node: Node, group: tuple[int, ...], rank: int) -> Communication:
-    exchange, known, dtype = (
-        _read_exchange(tuple(node.attrs.items())),
-        node.attrs["shape"],
-        node.attrs["dtype"],
-    )
+    exchange = _read_exchange(tuple(node.attrs.items()))
+    known, dtype = node.attrs["shape"], node.attrs["dtype"]
     fixed = None if DYNAMIC in known else _exchanged(exchange, group, known, dtype, rank)
 
     def communicate(arrays: list[Array]) -> Requests:

@@ -15,8 +15,8 @@ from distir.runtime.shards import fits, index_of, part_of
 
 Source = Array | Stored
 
-_LADDER = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
-"""An array converts to a kind of element no lower than its own."""
+_LEVELS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
+"""The level of each kind of NumPy dtype. An input may be converted to a kind of the same or a higher one."""
 _PADDLE_BITS = {"bfloat16": "uint16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
 """The integers in which Paddle hands NumPy the bits of each float that NumPy lacks."""
 
@@ -29,8 +29,8 @@ def listed(names: Iterable[str], most: int = 6) -> str:
     )
 
 
-def _rung(dtype: np.dtype[Any]) -> int | None:
-    return _LADDER["f"] if name_of(dtype) in NARROW else _LADDER.get(dtype.kind)
+def _level(dtype: np.dtype[Any]) -> int | None:
+    return _LEVELS["f"] if name_of(dtype) in NARROW else _LEVELS.get(dtype.kind)
 
 
 def _holds_bits(given: np.dtype[Any], declared: str) -> bool:
@@ -66,8 +66,8 @@ def checked(name: str, given: Any, tensor: Tensor) -> Source:
         )
     dtype = dtype_named(tensor.dtype)
     if source.dtype != dtype and not _holds_bits(source.dtype, tensor.dtype):
-        held, rung = name_of(source.dtype), _rung(source.dtype)
-        if rung is None or rung > max(_rung(dtype) or 0, _LADDER["i"]):
+        held, level = name_of(source.dtype), _level(source.dtype)
+        if level is None or level > max(_level(dtype) or 0, _LEVELS["i"]):
             raise RunError(f"the input {name!r} holds {source.dtype}, but must hold {tensor.dtype}")
         if tensor.is_float and (floats := [kind for kind, bits in _PADDLE_BITS.items() if bits == held]):
             raise RunError(

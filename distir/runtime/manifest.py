@@ -15,7 +15,10 @@ class Port(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
-    """`state` holds the final value of each input that the program overwrites, under the input's name."""
+    """A program's ranks, inputs and outputs.
+
+    `state` holds the final value of each input that the program overwrites, under the input's name.
+    """
 
     ranks: tuple[int, ...]
     inputs: dict[str, Port]

@@ -1,6 +1,5 @@
 """Estimates the memory that a run needs, so that one that cannot fit is refused before it allocates."""
 
-import ctypes
 import math
 import os
 import resource
@@ -17,8 +16,6 @@ from distir.limits import CACHE_SIZE
 from distir.runtime.interpreter import Routine
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_MALLOC_OPTIONS = {"MALLOC_TRIM_THRESHOLD_": (-1, -1), "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20)}
-"""By the variable that also sets it, the number of an option of glibc's `mallopt`, and its greatest value."""
 
 
 class Need(NamedTuple):
@@ -64,15 +61,6 @@ def machine_memory() -> int:
         with suppress(OSError, ValueError):  # absent, or "max"
             limits.append(int(Path(path).read_text()))
     return min(limits)
-
-
-@cache
-def keep_freed_memory() -> None:
-    """Have glibc keep what a run frees for the next, which would otherwise fault every page in again."""
-    is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or os.environ.keys() & _MALLOC_OPTIONS
-    if not is_tuned and hasattr(library := ctypes.CDLL(None), "gnu_get_libc_version"):
-        for option, value in _MALLOC_OPTIONS.values():
-            library.mallopt(option, value)
 
 
 def require_memory(needed: int, sharers: int = 1) -> None:

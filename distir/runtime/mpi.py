@@ -1,5 +1,6 @@
 """The MPI backend: one process a rank, with its requests answered as `mpi_wire.py` says."""
 
+import ctypes
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ import sys
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -19,7 +21,7 @@ from distir.layout import DYNAMIC
 from distir.runtime.collectives import NOTHING, Request, share_shapes
 from distir.runtime.comm_ops import Asked
 from distir.runtime.manifest import Port
-from distir.runtime.memory import Need, keep_freed_memory, require_memory
+from distir.runtime.memory import Need, require_memory
 from distir.runtime.mpi_wire import FAILED, Blocking, Overlapping, spanned
 from distir.runtime.packing import Spans, bytes_of, parted
 from distir.runtime.rendezvous import on_rank
@@ -32,6 +34,17 @@ _GRACE_SECONDS = 0.25
 """How long a failed rank listens for others that failed with it, and then lets its message drain."""
 _STRAGGLER_SECONDS = 5.0
 """How long it waits for another rank to end the job before it does so itself."""
+_MALLOC_OPTIONS = {"MALLOC_TRIM_THRESHOLD_": (-1, -1), "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20)}
+"""By the variable that also sets it, the number of an option of glibc's `mallopt`, and its greatest value."""
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Have glibc keep what a run frees for the next, which would otherwise fault every page in again."""
+    is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or os.environ.keys() & _MALLOC_OPTIONS
+    if not is_tuned and hasattr(library := ctypes.CDLL(None), "gnu_get_libc_version"):
+        for option, value in _MALLOC_OPTIONS.values():
+            library.mallopt(option, value)
 
 
 def _explained(error: BaseException) -> DistirError:
@@ -60,7 +73,7 @@ class Job:
         """The last error that every process raised."""
         self._rank, self._size = self._world.rank, self._world.size
         self.leads, self.ends_on_fault = self._world.rank == 0, self._size > 1
-        keep_freed_memory()
+        _keep_freed_memory()
         machine = self._world.Split_type(MPI.COMM_TYPE_SHARED)
         assert isinstance(machine, MPI.Intracomm)
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
@@ -73,6 +86,7 @@ class Job:
 
     @contextmanager
     def together(self) -> Iterator[None]:
+        self._require_open()
         fault, world = None, self._world
         try:
             yield
@@ -88,6 +102,10 @@ class Job:
             self._agreed = told if first == world.rank else RunError(cause, _location(location))
             assert self._agreed
             raise self._agreed from (None if self._agreed is fault else fault)
+
+    def _require_open(self) -> None:
+        if self._world == MPI.COMM_NULL:
+            raise RunError("the session is closed")
 
     def _share(self, document: Any, root: int | None) -> list[Any]:
         """Each process's document, as JSON, on `root` or else on all."""
@@ -116,7 +134,7 @@ class Job:
 
     def connect(self, comm_sites: Mapping[int, Sequence[CommSite]]) -> None:
         own = comm_sites[self._rank]
-        # pir lines are long
+        # A location is sent without the text of its line, which may be long.
         brief = [(group, terms, where and where[:3], *rest) for group, terms, where, *rest in own]
         documents = self._share(brief, root=0)
         with self.together():
@@ -132,7 +150,7 @@ class Job:
         # Making a group involves only its members. Since all go in sorted order, none can wait in a ring.
         everyone = self._world.Get_group()
         for group in sorted(
-            {meeting.group for meeting in own if not meeting.terms.startswith(PAIRWISE)} - {self._ranks}
+            {site.group for site in own if not site.terms.startswith(PAIRWISE)} - {self._ranks}
         ):
             members = everyone.Incl([self._processes[rank] for rank in group])
             self._groups[group] = self._world.Create_group(members)
@@ -165,10 +183,11 @@ class Job:
     def abandon(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt):
             self._end(128 + signal.SIGINT)
-        if self.ends_on_fault and error is not self._agreed:
+        if self.ends_on_fault and error is not self._agreed and self._world != MPI.COMM_NULL:
             self._abort(on_rank(_explained(error), self._rank))
 
     def gather(self, name: str, port: Port, pieces: Mapping[int, Array], everywhere: bool) -> Array | None:
+        self._require_open()
         takers = self._ranks if everywhere else self._ranks[:1]
         if port.layout.is_replicated and all(rank in port.layout.mesh for rank in takers):
             return pieces[self._rank] if self._rank in takers else None

@@ -58,8 +58,9 @@ def _first_element(box: Box, shape: Shape) -> int | None:
 
 
 class Packing:
-    """`boxes[member][i]` is the box of array i that is for, or from, a member; None is nothing.
+    """Copies boxes of some arrays into one buffer of bytes, or out of it.
 
+    `boxes[member][i]` is the box of array i that is for, or from, a member; None is nothing.
     Where one array's boxes are each contiguous, the array is its own buffer and nothing is copied.
     `gapless` asks besides that they follow each other from the buffer's start.
     """

@@ -47,7 +47,7 @@ class Wait(Generic[W]):
 
 
 def single(request: W) -> Generator[W, Any, Any]:
-    """The talk that makes one request, and gives the reply."""
+    """A generator that makes one request, and returns the reply."""
     return (yield request)
 
 

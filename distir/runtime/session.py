@@ -230,10 +230,8 @@ class Session:
     ) -> Generator[Asked, Any, Results]:
         """A rank's run. Its arguments are checked as part of it, so that a fault ends the other ranks too."""
         rank = routine.rank
-        if not isinstance(seed, Integral):
-            raise RunError(f"a seed is an integer, not {seed!r:.60}")
-        if not isinstance(shards, Mapping) or not all(isinstance(key, Integral) for key in shards):
-            raise RunError("expected the shards of each rank, as `scatter` gives them")
+        if rank == self.ranks[0]:  # once is enough, and the first rank runs first
+            _require_arguments(shards, seed)
         own = _by_name(shards.get(rank, {}))
         self._require_known(own)
         for name, piece in own.items():
@@ -252,7 +250,7 @@ class Session:
         return (yield from routine.start(feeds, int(seed), lent))
 
     def _lend(self, name: str, rank: int) -> bool:
-        """Make a shard of the state writable if no one could see it change, even after a call that fails."""
+        """Let a run overwrite a shard of the state, if nothing else holds it and a failure ends the job."""
         shards = self._bound.get(name, {})
         if (
             not getattr(self._backend, "ends_on_fault", False)
@@ -353,6 +351,13 @@ def _by_name(arrays: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(arrays, Mapping):
         raise RunError(f"expected a dict of arrays by name, not a {type(arrays).__name__}")
     return arrays
+
+
+def _require_arguments(shards: object, seed: object) -> None:
+    if not isinstance(seed, Integral):
+        raise RunError(f"a seed is an integer, not {seed!r:.60}")
+    if not isinstance(shards, Mapping) or not all(isinstance(key, Integral) for key in shards):
+        raise RunError("expected the shards of each rank, as `scatter` gives them")
 
 
 def _read_only(array: Array) -> Array:

@@ -28,8 +28,13 @@ def within(box: Box | None, frame: Box) -> Box | None:
     """The part of a box that lies in `frame`, in the frame's coordinates."""
     if box is None:
         return None
-    spans = tuple((max(a, c) - c, min(b, d) - c) for (a, b), (c, d) in zip(box, frame))
-    return spans if all(start < stop for start, stop in spans) else None
+    spans = []
+    for (start, stop), (first, end) in zip(box, frame):
+        start, stop = max(start, first), min(stop, end)
+        if start >= stop:
+            return None
+        spans.append((start - first, stop - first))
+    return tuple(spans)
 
 
 def fits(shape: Shape, declared: Shape) -> bool:
@@ -38,7 +43,7 @@ def fits(shape: Shape, declared: Shape) -> bool:
 
 
 def part_of(whole: Array, layout: Layout, rank: int) -> Array:
-    """A rank's part of a box whose reductions are pending."""
+    """A rank's term of a box, under the reductions that are pending in a layout."""
     for axis, reduction in layout.pending:
         if layout.mesh.shape[axis] > 1:
             whole = np.asarray(_part(whole, reduction, layout.mesh.coordinate(rank)[axis]), whole.dtype)
@@ -68,7 +73,7 @@ def _part(whole: Array, reduction: str, member: int) -> Any:
 
 
 def first_replicas(layout: Layout) -> list[int]:
-    """Ranks that between them hold every box, and every part of it, once."""
+    """The ranks that hold no copy of an earlier rank's shard. Together they have the whole tensor."""
     used = [axis for axes in layout.dims for axis in axes] + [axis for axis, _ in layout.pending]
     return list(layout.mesh.group(layout.mesh.ids[0], used))
 

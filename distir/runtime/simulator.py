@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from distir.runtime.program import Runnable
 
 R = TypeVar("R")
+_manner = attrgetter("kind", "reduction", "dtype", "root")
+"""What all members of a collective must ask for alike."""
 
 
 @dataclass
@@ -115,11 +118,7 @@ def _describe(request: Request) -> tuple[str, Location | None]:
 def _disagreeing(requests: list[Request], member: int) -> int | None:
     """A member whose request does not fit this one's."""
     own, first = requests[member], requests[0]
-    if own.kind != first.kind or (own.reduction, own.dtype, own.root) != (
-        first.reduction,
-        first.dtype,
-        first.root,
-    ):
+    if _manner(own) != _manner(first):
         return 0
     if own.kind != "all_to_all":
         same_size = not own.reduction or own.data.size == first.data.size

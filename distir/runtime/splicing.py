@@ -15,7 +15,7 @@ from distir.runtime.packing import Spans, joined, parted
 
 
 class Splicing:
-    """Messages hold the pieces for one peer in the order of the splice's runs."""
+    """One member's side of a splice. A message holds the pieces for one peer, in the order of the runs."""
 
     def __init__(self, attrs: Mapping[str, Any], member: int) -> None:
         splice = Splice.from_attrs(attrs)

@@ -115,7 +115,16 @@ def reusable_session():
                 np.testing.assert_allclose(y, mlp_output(**inputs), atol=1e-5)
             with pytest.raises(RunError, match=r"has shape \[1, 2\]"):  # in every process
                 session({"x": numbers(1, 2 if PROCESS == 2 else 4)})
+        shards = session.run_shards(session.scatter({"x": inputs["x"]}))
     assert threadpool_info() == before
+    for method, argument in (
+        (session, {}),
+        (session.gather, shards),
+        (session.gather, {}),
+        (session.save, "never"),
+    ):
+        with pytest.raises(RunError, match=r"the session is closed|is missing"):
+            method(argument)
     stuck = by_hand({0: [comm("send", gives=False, peer=3)], 1: [], 2: [], 3: []})
     with pytest.raises(RunError, match="deadlock"):
         distir.Session(stuck, backend="mpi")

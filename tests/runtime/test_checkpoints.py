@@ -93,6 +93,7 @@ def test_a_bad_checkpoint_is_refused_and_changes_nothing(tmp_path):
     good, before = json.loads(index.read_text()), own.weights()
     for message, change in {
         "version 1 only": {"version": 2},
+        "lacks its file save7.rank0.npz": {"save": 7},
         "lacks 'w'": {"tensors": {"frozen": good["tensors"]["frozen"]}},
         "does not fit the files": {"tensors": {"w": good["tensors"]["w"] | {"dims": [[], [0]]}}},
     }.items():

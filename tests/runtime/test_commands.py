@@ -81,6 +81,7 @@ def test_shards_of_an_earlier_run_go_and_other_files_stay(tmp_path, kind):
         (["mlp.pir", *FILES, "--outputs", "absent/out.npz"], "absent/out.npz: No such file"),
         ([".", *FILES], ". is not a partitioned folder"),
         ([".", *SHARDS, *FILES], ". is already partitioned"),
+        ([".", "--micro-batches", "4", *FILES], ". is already partitioned"),
     ],
 )
 def test_a_fault_gives_one_message_and_keeps_the_old_output(tmp_path, capsys, words, message):

@@ -170,6 +170,12 @@ def test_every_layout_gives_numpys_result(name):
         assert not check(text, inputs, [want], mesh, {"x": placement}).report.fallbacks
 
 
+def test_a_loop_whose_step_is_zero_is_refused():
+    text, inputs, _ = CASES["a loop over rows"]
+    with pytest.raises(distir.DistirError, match=r"the step of scf\.for must be positive, not 0"):
+        distir.run(parse_mlir(text.replace("step %c1", "step %c0")), inputs)
+
+
 @pytest.mark.parametrize(
     "name", ["arith", "matmul", "convolution", "reduce", "concat", "pad", "collapse_shape"]
 )

@@ -1,5 +1,4 @@
-"""Reads the text between an attribute's angle brackets whole, so that it can be cached: xDSL's lexer is
-slow."""
+"""Reads the text in an attribute's angle brackets whole, so that it can be cached. xDSL's lexer is slow."""
 
 import re
 from collections.abc import Callable

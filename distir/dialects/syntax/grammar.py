@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Attribute
 
 from distir.dialects.attributes import OpDist, attribute_of
-from distir.dialects.syntax import tokens as tokens
+from distir.dialects.syntax import tokens
 from distir.dialects.syntax.statements import Argument, Fault, Marker, Statement, source, terminal
 from distir.dialects.types import NULL_TYPE, OpaqueType, tensor_type, vec_type
 from distir.errors import DistirError, FormatError
@@ -36,9 +36,8 @@ def _fields(*parts: Token | None) -> tuple[Any, ...]:
 
 
 def _foreign(text: str, is_type: bool) -> Attribute:
-    from distir.dialects.syntax.mlir_parser import (
-        parse_fragment,  # rare, and it loads xDSL's table of dialects
-    )
+    # This is rare, and loads xDSL's table of dialects.
+    from distir.dialects.syntax.mlir_parser import parse_fragment
 
     return parse_fragment(tokens.from_json(text.removeprefix("mlir")), is_type)
 

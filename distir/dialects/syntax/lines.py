@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from xdsl.ir import Attribute
 
 from distir.dialects.attributes import attribute_from_text
-from distir.dialects.syntax import tokens as tokens
+from distir.dialects.syntax import tokens
 from distir.dialects.syntax.spelling import OpDist, spell
 from distir.dialects.syntax.statements import Marker, Statement, terminal
 from distir.dialects.types import NULL_TYPE, tensor_type, vec_type
