@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from distir.torch import internals, peepholes
 from distir.torch.products import use_onednn
+from distir.torch.waits import defer_waits
 
 aten: Any = torch.ops.aten
 
@@ -88,6 +89,7 @@ def _module(
     for node in nodes:
         copy_of(node)
     graph.output(tuple(map(copy_of, results)))
+    defer_waits(graph)
     peepholes.fuse_and_overwrite(graph)
     use_onednn(graph, device)
     for node in graph.nodes:

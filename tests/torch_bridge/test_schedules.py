@@ -149,3 +149,13 @@ def test_micro_batches_drop_other_elements():
         micro_batches=4,
     )
     assert len((whole(many(x)) == 0).unique(dim=0)) == 8
+
+
+@on_ranks
+def test_weights_travel_to_their_stages_together():
+    one, given = Decoder(2), batch()
+    many = parallel(one, kwargs=given, stages=2, micro_batches=2)
+    targets = [str(node.target) for node in many.graphs.forward.graph.nodes]
+    before_any_wait = targets[: next(at for at, target in enumerate(targets) if "wait_tensor" in target)]
+    assert sum("_c10d_functional" in target for target in before_any_wait) > 5
+    assert_steps_alike(many, one, loss=loss_of, **given)
