@@ -1,6 +1,7 @@
 """The parts of a training step, told from its data flow: weights, the forward pass, gradients and updates."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from distir.graph.nodes import (
     INPUT_NAMES,
@@ -56,14 +57,24 @@ class Flow:
         """Where in `forward` each loop over micro-batches begins. An uneven batch has two."""
         self._follow_data(nodes)
         # An optimizer's state may be declared as parameters too, but the forward pass does not read it.
-        applied = {self.weight_of[v] for node in self.forward for v in uses(node) if v in self.weight_of}
-        self.weights = applied or self.weights
-        reread = {self.weight_of[v] for node in self.later for v in uses(node) if v in self.weight_of}
-        self.is_training = len(reread) > 1 or may_train(nodes)
-        self.gradients: set[Value] = set()
+        self.weights = self._weights_read_by(self.forward) or self.weights
+        self._nodes = nodes
+
+    @cached_property
+    def is_training(self) -> bool:
+        return may_train(self._nodes) or len(self._weights_read_by(self.later)) > 1
+
+    @property
+    def gradients(self) -> set[Value]:
         """The weights' gradients, and all that the update makes of them."""
-        self.update: set[Node] = set()
-        self._find_update()
+        return self._update[0]
+
+    @property
+    def update(self) -> set[Node]:
+        return self._update[1]
+
+    def _weights_read_by(self, nodes: Sequence[Node]) -> set[Value]:
+        return {self.weight_of[value] for node in nodes for value in uses(node) if value in self.weight_of}
 
     def up_to_losses(self) -> set[Node]:
         """The forward pass, with what follows it on the way to a scalar output that no gradient enters."""
@@ -82,9 +93,10 @@ class Flow:
         met, undecided, first = set[Value](), list[Node](), 0
         for node in nodes:
             read = uses(node)
-            weights = [self.weight_of[value] for value in read if value in self.weight_of]
+            weights = list(filter(None, map(self.weight_of.get, read)))
             if self.varying.isdisjoint(read):
-                self.weight_of.update(dict.fromkeys(leaves(node.results), weights[0]) if weights else {})
+                if weights:
+                    self.weight_of.update(dict.fromkeys(leaves(node.results), weights[0]))
                 continue
             if node.name == MICRO_BATCH and node.attrs["first"] > first:
                 self.later += undecided
@@ -98,27 +110,29 @@ class Flow:
                 undecided = []
         self.later += undecided
 
-    def _find_update(self) -> None:
+    @cached_property
+    def _update(self) -> tuple[set[Value], set[Node]]:
         shapes = {_sizes(value) for value in self.weights}
         activations = {*self.data, *(value for node in self.forward for value in leaves(node.results))}
-        wanted: set[Value] = set()
+        wanted, gradients, update = set[Value](), set[Value](), set[Node]()
         for node in reversed(self.later):
             results, read = leaves(node.results), uses(node)
-            self.gradients.update(
+            gradients.update(
                 value
                 for value in results
                 if value not in wanted
                 and (_sizes(value) in shapes or value.tensor.size <= len(shapes) + len(self.weights))
             )
             is_end = node.name in OUTPUT_NAMES and all(_sizes(v) in shapes or not _is_large(v) for v in read)
-            if is_end or (results and self.gradients.issuperset(results) and activations.isdisjoint(read)):
-                self.update.add(node)
+            if is_end or (results and gradients.issuperset(results) and activations.isdisjoint(read)):
+                update.add(node)
             else:
                 wanted.update(read)
         # An op that reduces an activation's gradient to a weight's shape is still of the backward pass.
         for node in self.later:
-            if node in self.update and any(v in self.varying and v not in self.gradients for v in uses(node)):
-                self.update.remove(node)
+            if node in update and any(v in self.varying and v not in gradients for v in uses(node)):
+                update.remove(node)
+        return gradients, update
 
 
 def _meets(node: Node, weights: set[Value]) -> bool:

@@ -8,6 +8,7 @@ from distir.graph.nodes import RECOMPUTE_MARK, Node, Slot, Value, leaves, pruned
 from distir.layout import Mesh
 from distir.ops.analysis import call_of, check_results, factors_of, rule_of
 from distir.ops.builder import NodeBuilder
+from distir.ops.entry import Changes, changed_attrs
 from distir.ops.registry import lookup
 from distir.ops.rule import Call, Rule
 from distir.ops.rule_helpers import factor_of, is_bounded
@@ -185,14 +186,43 @@ class Signatures:
         if id(node.attrs) not in self._attrs:
             bearing = tuple(item for item in node.attrs.items() if item[0] not in _IGNORED_ATTRS)
             self._attrs[id(node.attrs)] = node.attrs, self._numbers.setdefault(bearing, len(self._numbers))
-        key = (node.name, self._attrs[id(node.attrs)][1], mesh, mesh.names, *types_of(node))
+        key = (node.name, self._attrs[id(node.attrs)][1], mesh, mesh.names, *_types_of(node))
         signature = self._signatures.get(key)
         if signature is None:
             signature = self._signatures[key] = Signature(node, mesh)
         return signature
 
 
-def types_of(node: Node) -> list[Any]:
+class Localizer:
+    """Says ops on parts of their tensors, where an attribute or a constant operand spells a size."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Any, ...], tuple[Mapping[str, Any], Changes]] = {}
+
+    def localize(self, node: Node, local: Node, builder: NodeBuilder) -> Changes:
+        """Change `local`, a copy of `node` on parts, to suit them. `builder` makes any new constants."""
+        entry = lookup(node.name)
+        if entry is None or entry.localize is None:
+            return {}
+        if (key := (node.name, id(node.attrs), *_types_of(node), *_types_of(local))) not in self._known:
+            changes = entry.localize(call_of(node), call_of(local))
+            self._known[key] = changed_attrs(node.attrs, changes), changes
+        local.attrs, changes = self._known[key]
+        local.operands = builder.changed(local.operands, changes)
+        return changes
+
+
+def inlined_attrs(inner: Node, outer: Node) -> Mapping[str, Any]:
+    """The attributes of a node of an expansion, where that stands for one op of a program."""
+    attrs = inner.attrs
+    if "salt" in attrs:  # random ops of one signature share an expansion, but each draws its own numbers
+        attrs = {**attrs, "salt": outer.attrs.get("salt", 0)}
+    if RECOMPUTE_MARK in outer.attrs:
+        attrs = {**attrs, RECOMPUTE_MARK: outer.attrs[RECOMPUTE_MARK]}
+    return attrs
+
+
+def _types_of(node: Node) -> list[Any]:
     """A node's operand and result types, in a form that can be a key."""
     return [
         slot.tensor if isinstance(slot, Value) else (slot and tuple([value.tensor for value in slot])) or None

@@ -266,6 +266,8 @@ def lineage(value: Value | None) -> Iterator[Value]:
 
 def name_of_value(value: Value | None) -> str | None:
     """A value's name in MLIR text, or else that of the nearest value that it stems from."""
-    while value is not None and not value.name:
+    while value is not None:
+        if value.name:
+            return value.name
         value = value.source
-    return value and value.name
+    return None

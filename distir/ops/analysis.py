@@ -185,7 +185,12 @@ def replacements(node: Node) -> list[tuple[Value, Value]]:
     """Each tensor that an in-place op overwrites, with the result that takes its place."""
     pairs: list[tuple[Value, Value]] = []
     for result, operand in overwritten(node.name, node.attrs).items():
-        pairs += zip(leaves(node.operands[operand : operand + 1]), leaves(node.results[result : result + 1]))
+        if operand < len(node.operands) and result < len(node.results):
+            old, new = node.operands[operand], node.results[result]
+            if isinstance(old, Value) and isinstance(new, Value):
+                pairs.append((old, new))
+            elif old and new:
+                pairs += zip(leaves([old]), leaves([new]))
     return pairs
 
 

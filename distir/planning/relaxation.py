@@ -6,6 +6,7 @@ look alike are first tied together, so a repeated layer, with its gradient and i
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ def relax(own: Mapping[int, Costs], pairs: Pairs, constant: float, gap: float = 
 
     def rounded(sweeps: int) -> tuple[tuple[int, ...], float]:
         """A solution after so many more sweeps, and the bound."""
-        bound = [tied.sweep(forward=turn % 2 == 0) for turn in range(sweeps)][-1]
+        bound = [tied.sweep(turn % 2 == 0, bounds=turn == sweeps - 1) for turn in range(sweeps)][-1]
         choices = tied.rounded()
         found[choices] = tied.cost(choices)
         return choices, bound
@@ -70,7 +71,7 @@ def relax(own: Mapping[int, Costs], pairs: Pairs, constant: float, gap: float = 
         has_stalled = len(bounds) > _PATIENCE and bound - bounds[-1 - _PATIENCE] < gap / 4 * bound
         if is_closed(bound) or has_stalled:
             break
-    beliefs = [tied.belief(at).argsort(kind="stable").tolist() for at in range(len(tied.own))]
+    beliefs = [each.terms.sum(axis=0).argsort(kind="stable").tolist() for each in tied.variables]
     # Where several solutions are equally good, rounding may mix them. Committing to one bit by bit does not.
     stages = min(_STAGES, sweeps // _SWEEPS_PER_ROUNDING)
     for stage in range(stages):
@@ -107,12 +108,19 @@ def _classes(own: Mapping[int, Costs], pairs: Pairs) -> dict[int, int]:
 
 
 class _Arc(NamedTuple):
-    """A table seen from one of its variables, whose values are its rows, and the messages to each end."""
+    """A table seen from one of its variables, whose values are its rows, and the message to the other."""
 
     other: int
     costs: Costs
-    incoming: Costs
     outgoing: Costs
+
+
+class _Variable(NamedTuple):
+    """A class of tied variables. `terms` has a row for the message along each arc, and then its own costs."""
+
+    earlier: list[_Arc]
+    later: list[_Arc]
+    terms: Costs
 
 
 class _Tied:
@@ -125,7 +133,7 @@ class _Tied:
         self.ceiling = largest * (len(own) + len(pairs))
         tables = {key: np.minimum(costs, self.ceiling) for key, costs in tables.items()}
         members = Counter((classes[variable], id(costs)) for variable, costs in own.items())
-        self.own = [count * tables[table] for (_, table), count in members.items()]
+        costs_of = [count * tables[table] for (_, table), count in members.items()]
         merged: dict[tuple[int, int], Costs] = {}
         edges = Counter(
             (classes[first], classes[second], id(each)) for (first, second), each in pairs.items()
@@ -133,54 +141,58 @@ class _Tied:
         for (first, second, table), count in edges.items():
             costs = count * tables[table]
             if first == second:
-                self.own[first] += costs.diagonal()
+                costs_of[first] += costs.diagonal()
             else:
                 ends = min(first, second), max(first, second)
                 merged[ends] = merged.get(ends, 0) + (costs if first < second else costs.T)
-        self.earlier: list[list[_Arc]] = [[] for _ in self.own]
-        self.later: list[list[_Arc]] = [[] for _ in self.own]
-        for (first, second), costs in merged.items():
-            to_first, to_second = map(np.zeros, costs.shape)
-            self.later[first].append(_Arc(second, np.ascontiguousarray(costs), to_first, to_second))
-            self.earlier[second].append(_Arc(first, np.ascontiguousarray(costs.T), to_second, to_first))
+        degrees = Counter(chain.from_iterable(merged))
+        self.variables = [
+            _Variable([], [], np.vstack([np.zeros((degrees[at], len(costs))), costs]))
+            for at, costs in enumerate(costs_of)
+        ]
+        # In this order each variable has all its earlier arcs before any of its later ones.
+        for (first, second), costs in sorted(merged.items()):
+            ends = self.variables[first], self.variables[second]
+            to_first, to_second = (end.terms[len(end.earlier) + len(end.later)] for end in ends)
+            ends[0].later.append(_Arc(second, np.ascontiguousarray(costs), to_second))
+            ends[1].earlier.append(_Arc(first, np.ascontiguousarray(costs.T), to_first))
         self.work = sum(costs.size + _OVERHEAD for costs in merged.values())
 
-    def belief(self, variable: int) -> Costs:
-        """What each value of a variable costs the whole problem, up to a constant."""
-        return sum(
-            (arc.incoming for arc in self.earlier[variable] + self.later[variable]), self.own[variable]
-        )
+    def sweep(self, forward: bool, bounds: bool) -> float:
+        """Pass messages from each variable to those ahead of it. If it `bounds`, gives a lower bound.
 
-    def sweep(self, forward: bool) -> float:
-        """Pass messages from each variable to those ahead of it. Gives a lower bound."""
-        ahead, behind = (self.later, self.earlier) if forward else (self.earlier, self.later)
-        bound = 0.0
-        for variable in range(len(self.own))[:: 1 if forward else -1]:
-            belief = self.belief(variable)
-            bound += (least := belief.min())
-            share = (belief - least) / max(len(ahead[variable]), len(behind[variable]), 1)
-            for _, costs, incoming, outgoing in ahead[variable]:
-                (costs + (share - incoming)[:, None]).min(axis=0, out=outgoing)
-                bound += (least := outgoing.min())
-                outgoing -= least
-        return float(bound)
+        A variable's belief is shared among the chains through it. Those that end there add to the bound.
+        """
+        bound, total, least = 0.0, np.add.reduce, np.minimum.reduce
+        for earlier, later, terms in self.variables if forward else reversed(self.variables):
+            chains = max(len(earlier), len(later), 1)
+            ahead, first = (later, len(earlier)) if forward else (earlier, 0)
+            share = total(terms) if chains == 1 else total(terms) / chains
+            if bounds and len(ahead) < chains:
+                bound += (chains - len(ahead)) * float(least(share))
+            for row, (_, costs, outgoing) in enumerate(ahead, first):
+                least(costs + (share - terms[row])[:, None], 0, out=outgoing)
+        return bound
 
     def commit(self, variable: int, value: int) -> None:
         """Rule out a variable's other values."""
-        self.own[variable] += self.ceiling * (np.arange(len(self.own[variable])) != value)
+        own = self.variables[variable].terms[-1]
+        own += self.ceiling * (np.arange(len(own)) != value)
 
     def rounded(self) -> tuple[int, ...]:
         """A solution: each variable's best value, given the earlier values and the later messages."""
         choices: list[int] = []
-        for own, earlier, later in zip(self.own, self.earlier, self.later):
-            terms = [*(arc.costs[:, choices[arc.other]] for arc in earlier), *(arc.incoming for arc in later)]
-            choices.append(int(sum(terms, own).argmin()))
+        for earlier, _, terms in self.variables:
+            total = np.add.reduce(terms[len(earlier) :])
+            for other, costs, _ in earlier:
+                total += costs[:, choices[other]]
+            choices.append(int(total.argmin()))
         return tuple(choices)
 
     def cost(self, choices: Sequence[int]) -> float:
-        return float(
-            sum(
-                own[choice] + sum(arc.costs[choice, choices[arc.other]] for arc in later)
-                for own, choice, later in zip(self.own, choices, self.later)
-            )
-        )
+        total = 0.0
+        for (_, later, terms), choice in zip(self.variables, choices):
+            total += terms.item(-1, choice)
+            for other, costs, _ in later:
+                total += costs.item(choice, choices[other])
+        return total

@@ -59,12 +59,19 @@ def plan_between(tensor: Tensor, source: Layout, target: Layout, cost: CostModel
 
 
 def reshard_seconds(
-    tensor: Tensor, sources: Sequence[Layout], targets: Sequence[Layout], cost: CostModel = _DEFAULT_COST
+    tensor: Tensor,
+    sources: Sequence[Layout],
+    targets: Sequence[Layout],
+    cost: CostModel = _DEFAULT_COST,
+    fused: float = 1,
 ) -> Floats:
-    """`plan_reshard(...).seconds` for each pair, or infinity where it refuses. Each list is on one mesh."""
+    """`plan_reshard(...).seconds` for each pair, or infinity where it refuses. Each list is on one mesh.
+
+    Where `fused` tensors travel together, each pays that share of the latency.
+    """
     if not sources or not targets:
         return np.zeros((len(sources), len(targets)))
-    seconds = cheapest(tensor, sources, targets, cost)
+    seconds = cheapest(tensor, sources, targets, cost, fused)
     if cost.topology is not None and sources[0].mesh == targets[0].mesh:
         olds = {
             at: _refined(tensor.shape, old, cost) for at, old in enumerate(sources) if not old.is_replicated
@@ -73,7 +80,7 @@ def reshard_seconds(
         rows, columns = ({at: fine for at, fine in found.items() if fine} for found in (olds, news))
         if rows and columns:
             block = np.ix_(list(rows), list(columns))
-            staged = cheapest(tensor, list(rows.values()), list(columns.values()), cost)
+            staged = cheapest(tensor, list(rows.values()), list(columns.values()), cost, fused)
             seconds[block] = np.minimum(seconds[block], staged)
     return seconds
 

@@ -201,14 +201,14 @@ _shared_routes = lru_cache(maxsize=512)(Routes)
 
 
 def priced_routes(
-    tensor: Tensor, sources: Sequence[Layout], targets: Sequence[Layout], cost: CostModel
+    tensor: Tensor, sources: Sequence[Layout], targets: Sequence[Layout], cost: CostModel, fused: float = 1
 ) -> tuple[Routes, Floats]:
     """The routes and their seconds. A size that every split divides only scales the traffic."""
     unit = math.lcm(sources[0].mesh.size, targets[0].mesh.size)
     scales = [n // unit if n > 0 and n % unit == 0 else 1 for n in tensor.shape]
     least = Tensor(tuple(n // scale for n, scale in zip(tensor.shape, scales)), tensor.dtype)
     routes = _shared_routes(least, tuple(sources), tuple(targets), cost)
-    return routes, routes.latency + routes.transfer * float(math.prod(scales))
+    return routes, routes.latency / fused + routes.transfer * float(math.prod(scales))
 
 
 def is_empty(tensor: Tensor) -> bool:
@@ -228,17 +228,19 @@ def spreads(tensor: Tensor, source: Layout, target: Layout) -> bool:
     )
 
 
-def cheapest(tensor: Tensor, sources: Sequence[Layout], targets: Sequence[Layout], cost: CostModel) -> Floats:
+def cheapest(
+    tensor: Tensor, sources: Sequence[Layout], targets: Sequence[Layout], cost: CostModel, fused: float
+) -> Floats:
     """The seconds of the best route for each pair, or infinity where there is none."""
     seconds = np.zeros((len(sources), len(targets)))
     (olds, rows), (news, columns) = _distinct(sources), _distinct(targets)
     # A batch of sources with nothing pending skips most of the work.
     order = sorted(range(len(sources)), key=lambda at: len(olds[rows[at]]))
     step = max(1, _BATCH // len(targets))
-    if not (is_empty(tensor)):
+    if not is_empty(tensor):
         for first in range(0, len(order), step):
             batch = order[first : first + step]
-            routes, each = priced_routes(tensor, [sources[at] for at in batch], targets, cost)
+            routes, each = priced_routes(tensor, [sources[at] for at in batch], targets, cost, fused)
             seconds[batch] = np.minimum.reduceat(each.min(axis=0), routes.firsts)
     if sources[0].mesh != targets[0].mesh:
         old_samples, new_samples = dict(zip(rows, sources)), dict(zip(columns, targets))

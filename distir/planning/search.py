@@ -1,7 +1,8 @@
 """Chooses every op's split so that the whole program costs least."""
 
+import copy
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -83,12 +84,19 @@ class Search:
         # Whole numbers of ticks add exactly, so ties break alike in every layer and on every machine.
         self.tick = min(1 / cost.flops, 1 / cost.bandwidth, 1e-9) / 16
         self._own: dict[tuple[Chooser, SplitTable, float, MemoryPrice], Costs] = {}
-        self._edges: dict[tuple[Side, Side, Tensor, float, bool, Changes | None], Costs | None] = {}
-        self._seconds: dict[tuple[tuple[Layout, ...], tuple[Layout, ...], Tensor], Costs] = {}
+        self._edges: dict[tuple[Side, Side, Tensor, float, bool, Changes | None, float], Costs | None] = {}
+        self._seconds: dict[tuple[tuple[Layout, ...], tuple[Layout, ...], Tensor, float], Costs] = {}
         self._distinct = set(problem.choosers)
         self._reductions = frozenset().union(*(each.reductions for each in self._distinct))
+        self._fused: Iterable[float] = itertools.repeat(1)
         self.seconds = 0.0
         """What the last solution costs."""
+
+    def fusing(self, fused: Sequence[float]) -> "Search":
+        """This search, if each edge's collectives were to share their latency among so many tensors."""
+        hopeful = copy.copy(self)  # what is priced already serves both
+        hopeful._fused = fused
+        return hopeful
 
     def solve(self, memory: MemoryPrice = _FREE) -> list[Split]:
         """A split for each variable."""
@@ -159,10 +167,11 @@ class Search:
         tables: list[Table] = [
             ((at,) * own.ndim, own) for at, (_, _, own) in enumerate(offers) if own.ndim or own
         ]
-        for producer, result, consumer, operand, tensor, repeats, written, shunned in self.problem.edges:
+        for edge, fused in zip(self.problem.edges, self._fused):
+            producer, result, consumer, operand, tensor, repeats, written, shunned = edge
             source, target = menus[producer].results[result], menus[consumer].operands[operand]
             try:
-                costs = self._edges[kind := (source, target, tensor, repeats, written, shunned)]
+                costs = self._edges[kind := (source, target, tensor, repeats, written, shunned, fused)]
             except KeyError:
                 costs = self._edges[kind] = self._edge_costs(*kind)
             if costs is not None and producer != consumer:
@@ -200,13 +209,14 @@ class Search:
         repeats: float,
         written: bool,
         shunned: Changes | None,
+        fused: float,
     ) -> Costs | None:
-        pairs = source.layouts, target.layouts, tensor
+        pairs = source.layouts, target.layouts, tensor, fused
         if pairs not in self._seconds:
-            seconds = reshard_seconds(tensor, source.layouts, target.layouts, self.cost)
+            seconds = reshard_seconds(tensor, source.layouts, target.layouts, self.cost, fused)
             if wide := [at for at, old in enumerate(source.layouts) if has_wide_terms(tensor.dtype, old)]:
                 sums, as_wide = [source.layouts[at] for at in wide], Tensor(tensor.shape, WIDE)
-                seconds[wide] = reshard_seconds(as_wide, sums, target.layouts, self.cost)
+                seconds[wide] = reshard_seconds(as_wide, sums, target.layouts, self.cost, fused)
             places = {layout: at for at, layout in enumerate(target.layouts)}
             # A free step still costs a tick, so that none is taken for nothing.
             changed = np.arange(len(places)) != np.array([[places.get(s, -1)] for s in source.layouts])

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from distir.errors import CompileError
@@ -18,7 +19,7 @@ from ..lower.rank import meshes_of
 from ..options import Options
 from ..plan import Plan
 from ..plan.report import Report
-from ..propagate.search import FUSED_LATENCY_SHARE, Planner
+from ..propagate.search import Planner
 
 EFFORT = 40_000
 """How many nodes may be searched, over all trials."""
@@ -124,10 +125,9 @@ class Trials:
     @cached_property
     def _baseline(self) -> tuple[Search, _Solution]:
         """Of the plain search and the one that bets on fusion, the one whose result is nearer the plan."""
-        problem, cost, changes = self._planner.sharding.problem, self._options.cost, list(self._changes)
+        problem, changes = self._planner.sharding.problem, list(self._changes)
         found = []
-        for latency in cost.latency, cost.latency * FUSED_LATENCY_SHARE:
-            search = Search(problem, replace(cost, latency=latency), self._options.strict)
+        for search in chain([self._planner.search], self._planner.bets()):
             solution, self._left = search.solve(), self._left - 1
             missed = sum(not self._is_made(change, solution, solution, problem.edges) for change in changes)
             found.append((missed, search, solution))

@@ -10,6 +10,7 @@ from distir.convert.from_xdsl import read
 from distir.convert.legalize import default_target, legalize
 from distir.convert.to_xdsl import rewrite
 from distir.errors import CompileError
+from distir.graph.nodes import RESHARD, SHARD_TENSOR
 
 from ..options import MEMORY, stored_cost, stored_size
 from ..verify import verify_layouts
@@ -31,12 +32,12 @@ class LowerPass(ModulePass):
 
         boxed = read(op)
         verify_layouts(boxed)
-        lowering, memory = Lowering(boxed, self.rank), stored_size(boxed, MEMORY)
+        if node := next((each for each in boxed.walk() if each.name in (RESHARD, SHARD_TENSOR)), None):
+            raise CompileError(f"{node.name} cannot be lowered: run dist-box first", node.location)
         if self.rank not in ranks_of(meshes_of(boxed)):
             raise CompileError(f"rank {self.rank} is on none of the program's meshes")
-        scheduler = Scheduler(boxed, stored_cost(boxed.settings, {}))
-        if scheduler.program is not boxed:
-            lowering = Lowering(scheduler.program, self.rank)
+        scheduler, memory = Scheduler(boxed, stored_cost(boxed.settings, {})), stored_size(boxed, MEMORY)
+        lowering = Lowering(scheduler.program, self.rank)
         if memory is not None and (peak := scheduler.least_timeline.peak_of(self.rank)) > memory:
             raise CompileError(
                 f"rank {self.rank} would hold {peak:,} bytes, but the module was planned for {memory:,}: "

@@ -13,8 +13,6 @@ from distir.graph.nodes import (
     FROM_LOCAL,
     MICRO_BATCHES,
     REINTERPRETING,
-    RESHARD,
-    SHARD_TENSOR,
     STEP,
     TASK,
     TO_LOCAL,
@@ -31,21 +29,21 @@ from distir.layout import DYNAMIC, Layout, Mesh, Tensor
 from distir.layout.tensor import shapes_agree
 from distir.ops.analysis import call_of, infer, rule_of
 from distir.ops.builder import NodeBuilder
-from distir.ops.entry import Changes, changed_attrs
 from distir.ops.merging import is_part
 from distir.ops.registry import lookup
 from distir.planning.step import Step
 
 from ..box import steps_of
 from ..dynamic_shapes import DynamicSizes, Size
-from ..signatures import types_of
+from ..signatures import Localizer
 from ..splices import SplitSplice, split_splice
 from ..verify import mesh_of
 from .steps import LocalStep, local_step
 
 StepAttrs = Callable[[int], Mapping[str, Any]]
 
-_NOT_COMPUTED = REINTERPRETING | {STEP, WAIT, RESHARD, SHARD_TENSOR, TO_LOCAL, FROM_LOCAL}
+_NOT_COMPUTED = REINTERPRETING | {STEP, WAIT, TO_LOCAL, FROM_LOCAL}
+"""The ops without blocks that move or show shards, and so have lowerings of their own."""
 
 
 class Lowering:
@@ -60,7 +58,7 @@ class Lowering:
         self.by_rank: dict[Node, StepAttrs] = {}
         self._values: dict[Value, Value] = {}
         self._tensors: dict[tuple[Tensor, Layout | None], Tensor] = {}
-        self._localized: dict[tuple[Any, ...], tuple[Mapping[str, Any], Changes]] = {}
+        self._localizer = Localizer()
         self._steps: dict[tuple[Any, ...], tuple[LocalStep | None, StepAttrs]] = {}
         self._splices: dict[tuple[SplitSplice, float], StepAttrs] = {}
         self._superseded: set[Value] = set()
@@ -106,8 +104,6 @@ class Lowering:
                 self._wait(node, nodes)
             elif node.name == MICRO_BATCHES:
                 self._loop(node, nodes)
-            elif node.name in (RESHARD, SHARD_TENSOR):
-                raise CompileError(f"{node.name} cannot be lowered: run dist-box first", node.location)
             elif node.name in REINTERPRETING or node.name in (TO_LOCAL, FROM_LOCAL):
                 self._reinterpret(node, nodes)
             elif self.rank in (node.mesh or mesh_of(node)):
@@ -170,7 +166,7 @@ class Lowering:
                 _follow_short_shards(local)
         elif entry := lookup(node.name):
             if entry.localize and any(map(_is_split, given + made)):
-                self._localize(node, local, entry.localize, nodes)
+                self._localize(node, local, nodes)
             if entry.local_op and (other := entry.local_op(call_of(local))):
                 (local.name, local.attrs), local.origin = other, None
             if entry.splices and (spliced := split_splice(node)):
@@ -187,17 +183,10 @@ class Lowering:
         self.by_rank[local] = self._splices[key]
         local.attrs = self.by_rank[local](self.rank)
 
-    def _localize(
-        self, node: Node, local: Node, localize: Callable[..., Mapping[Any, Any]], nodes: list[Node]
-    ) -> None:
-        key = (node.name, id(node.attrs), *types_of(node), *types_of(local))
-        if key not in self._localized:
-            changes = localize(call_of(node), call_of(local))
-            self._localized[key] = changed_attrs(node.attrs, changes), changes
-        local.attrs, changes = self._localized[key]
-        self._superseded.update(leaves(slot for at, slot in enumerate(local.operands) if at in changes))
-        builder = NodeBuilder()
-        local.operands = builder.changed(local.operands, changes)
+    def _localize(self, node: Node, local: Node, nodes: list[Node]) -> None:
+        builder, operands = NodeBuilder(), local.operands
+        changes = self._localizer.localize(node, local, builder)
+        self._superseded.update(leaves(slot for at, slot in enumerate(operands) if at in changes))
         nodes += builder.nodes
 
     def _step(self, node: Node, nodes: list[Node]) -> None:

@@ -20,7 +20,7 @@ from ..plan import Plan
 from .compare_forms import quickest_form
 from .loops import flattened
 from .memory_bound import DoesNotFit, best_plan
-from .weights import SMALL_PROGRAM
+from .search import SMALL_PROGRAM
 
 if TYPE_CHECKING:
     from ..schedule.rows import Rows

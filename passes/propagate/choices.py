@@ -21,8 +21,8 @@ from ..schedule.rows import Rows
 from ..usual_sizes import at_usual_sizes, usual_shapes
 from .estimate import Division, Estimate, Formula, Profile
 from .memory_bound import DoesNotFit
+from .search import SMALL_PROGRAM
 from .stages import meshes_in
-from .weights import SMALL_PROGRAM
 
 EFFORT = 75_000
 """How many nodes may be scheduled, over all choices, once a plan fits. Until then, twice as many."""
@@ -77,7 +77,9 @@ def first_to_fit(program: Block, refusal: DoesNotFit, planned: Planning) -> Plan
     """A plan for a training step that does not fit as a whole, in as few micro-batches as will do."""
     rows = batch_of(program) if may_train(program.nodes) else None
     counts = divisors(rows.count)[1:] if rows and rows.count != DYNAMIC else []
-    for count in counts[:: -(-len(counts) // MOST_REFUSALS) or 1]:
+    counts = counts[:: -(-len(counts) // MOST_REFUSALS) or 1]
+    # Where the inputs alone are too much, all that is left to find is the least peak, for the message.
+    for count in counts[-1:] if refusal.is_hopeless else counts:
         try:
             return planned(Choice(micro_batches=count), rows, None)
         except DoesNotFit as error:

@@ -7,7 +7,6 @@ from itertools import repeat
 
 from distir.errors import CompileError, DistirError
 from distir.graph.nodes import (
-    RECOMPUTE_MARK,
     RESHARD,
     TO_LOCAL,
     Block,
@@ -22,7 +21,7 @@ from distir.planning.cost import CostModel
 from distir.planning.factors import Split
 from distir.planning.reshard import plan_between
 
-from ..signatures import Expansion, Signature, Signatures
+from ..signatures import Expansion, Signature, Signatures, inlined_attrs
 from ..splices import SplitSplice, split_splice
 
 
@@ -234,12 +233,7 @@ class Emitter:
 
     def _inline(self, steps: list["_Inner"], outer: Node) -> None:
         for inner, signature, split, used in steps:
-            # Random ops of one signature share an expansion, but each draws numbers of its own.
-            attrs = (
-                {**inner.attrs, "salt": outer.attrs.get("salt", 0)} if "salt" in inner.attrs else inner.attrs
-            )
-            if RECOMPUTE_MARK in outer.attrs:
-                attrs = {**attrs, RECOMPUTE_MARK: outer.attrs[RECOMPUTE_MARK]}
+            attrs = inlined_attrs(inner, outer)
             node = Node(inner.name, inner.operands, inner.results, attrs, None, outer.origin, outer.location)
             if signature is None:
                 (constant,) = leaves(node.results)

@@ -17,8 +17,8 @@ from ..flow import may_train
 from ..options import BUCKET, MEMORY, SQUEEZE, Options
 from ..plan import Plan
 from ..plan.shortage import what_takes_memory
-from .search import Planner
-from .weights import SMALL_PROGRAM, weigh_weights
+from .search import SMALL_PROGRAM, Planner
+from .weights import weigh_weights
 
 HALVINGS = 3
 NEAREST = 4
@@ -40,6 +40,8 @@ class DoesNotFit(CompileError):
     """No plan was found within the bound on memory."""
 
     least_peak: int
+    is_hopeless: bool
+    """Whether what stays in memory throughout is already too much, in the plan that came nearest."""
 
 
 def best_plan(program: Block, options: Options) -> Plan:
@@ -129,7 +131,7 @@ class _Found:
             f"no plan was found that fits in {self.memory:,} bytes a rank: the least peak found is "
             f"{peak:,} bytes ({peak / 1e6:.1f} MB), with {what_takes_memory(plan.least_timeline)}"
         )
-        error.least_peak = peak
+        error.least_peak, error.is_hopeless = peak, plan.least_timeline.resident_bytes > self.memory
         return error
 
 

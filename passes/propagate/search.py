@@ -1,15 +1,15 @@
 """Searches for a program's layouts, and keeps the quickest of the finished plans."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 
 from distir.errors import CompileError
-from distir.graph.nodes import STEP, Block, Value
+from distir.graph.nodes import INPUT_NAMES, OUTPUT_NAMES, STEP, Block, Value, port
 from distir.layout import Layout
 from distir.planning.factors import Split
 from distir.planning.search import Search
 from distir.planning.step import LOCAL_KINDS
 
+from ..flow import Flow
 from ..fuse import BUCKET_BYTES
 from ..options import AUTO, BUCKET, MEMORY, RECOMPUTE, SCHEDULE, Options, Schedule, size_settings
 from ..plan import Plan
@@ -19,8 +19,10 @@ from .loops import nested
 from .problem import ShardingProblem
 
 LATENCIES_A_BUCKET = 32
-FUSED_LATENCY_SHARE = 1 / 8
-"""What a collective's latency counts for in the second search, which bets on fusion."""
+FUSED = 8
+"""Among how many tensors a collective's latency is shared, in a search that bets on fusion."""
+SMALL_PROGRAM = 1500
+"""A program of up to so many nodes is searched in every way."""
 
 
 class Planner:
@@ -63,14 +65,28 @@ class Planner:
         link = self.options.cost.link(mesh, range(mesh.ndim))
         return min(BUCKET_BYTES, int(LATENCIES_A_BUCKET * link.latency * link.bandwidth))
 
+    def bets(self) -> Iterator[Search]:
+        """The searches that bet on fusion.
+
+        The first bet is on the tensors that nearly always fuse, as none waits for another: inputs, outputs,
+        weights and their gradients. The second is on all, since parallel branches fuse too.
+        """
+        nodes, values = self.program.nodes, self.sharding.edge_values
+        flow = Flow(nodes)
+        ports = (port(node) for node in nodes if node.name in INPUT_NAMES or node.name in OUTPUT_NAMES)
+        independent = {*ports, *flow.weight_of, *(flow.gradients if flow.is_training else ())}
+        yield self.search.fusing([FUSED if value in independent else 1 for value in values])
+        if len(nodes) <= SMALL_PROGRAM:
+            yield self.search.fusing([FUSED] * len(values))
+
     def quickest(self) -> Plan:
         """The quickest plan found, whatever memory it takes."""
-        plan, cost = self.planned(self.search.solve()), self.options.cost
+        plan = self.planned(plain := tuple(self.search.solve()))
         if not _fusion_may_pay(plan, self.search.seconds):
             return plan
-        fused = replace(cost, latency=cost.latency * FUSED_LATENCY_SHARE)
-        hopeful = Search(self.sharding.problem, fused, self.options.strict)
-        return min(plan, self.planned(hopeful.solve()), key=lambda each: each.report.seconds)
+        hopeful = dict.fromkeys(tuple(search.solve()) for search in self.bets())
+        others = [self.planned(splits) for splits in hopeful if splits != plain]
+        return min([plan, *others], key=lambda each: each.report.seconds) if others else plan
 
 
 def _fusion_may_pay(plan: Plan, seconds: float) -> bool:

@@ -23,8 +23,6 @@ from ..schedule.reorder import gathers_of
 from ..timeline.meter import Meter
 from .search import Planner
 
-SMALL_PROGRAM = 1500
-"""A program of up to so many nodes is searched in every way."""
 EFFORT = 90_000
 """How many nodes may be scheduled in search of a quicker plan, once one fits. Until then, twice as many."""
 GOOD_ENOUGH = 0.04

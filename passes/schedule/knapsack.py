@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +42,7 @@ class Knapsack:
     """The `drops` that bring one lane's memory down to `limit`, or to `shortfall` bytes above it."""
 
     def __init__(
-        self, timeline: Timeline, lane: Lane, limit: int, weights: Mapping[Value, Value], weights_only: bool
+        self, timeline: Timeline, lane: Lane, limit: int, weights: Container[Value], weights_only: bool
     ) -> None:
         self._meter, self._holdings, self._rank = timeline.meter, timeline.holdings(lane), lane.ranks[0]
         self._weights, self._weights_only = weights, weights_only
@@ -83,7 +83,8 @@ class Knapsack:
                         self._used_at.setdefault(value, []).append(at)
                     if node.blocks:
                         self._pinned.update(read)
-                    self._overwritten_at.update((old, at) for old, _ in self._meter.replacements(node))
+                    for old, _ in self._meter.replacements(node):
+                        self._overwritten_at[old] = at
                     for value in leaves(node.results):
                         self._maker[value], self._used_at[value] = node, [at]
 

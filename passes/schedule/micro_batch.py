@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -25,15 +24,13 @@ from distir.graph.nodes import (
 )
 from distir.graph.phases import Phase, closed, with_operands
 from distir.layout import DYNAMIC, Tensor
-from distir.ops.analysis import call_of
 from distir.ops.builder import NodeBuilder
-from distir.ops.entry import Changes, changed_attrs
 from distir.ops.registry import lookup
 
 from ..canonicalize import canonicalize
 from ..flow import Flow
 from ..options import as_count
-from ..signatures import Signatures, types_of
+from ..signatures import Localizer, Signatures
 from .rows import Cut, Rows
 
 MOST_SEEDS = 4
@@ -119,7 +116,7 @@ class _Body:
         """The values that every micro-batch gives whole."""
         self.taken: list[tuple[Value, int]] = []
         self._pieces: dict[tuple[Value, int], Value] = {}
-        self._localized: dict[tuple[Any, ...], tuple[Mapping[str, Any], Changes]] = {}
+        self._localizer = Localizer()
         for node in rows.nodes:
             if cut := rows.cuts.get(node):
                 for value, piece, dim in self._cut(node, cut):
@@ -139,12 +136,7 @@ class _Body:
         results = leaves(node.results)
         pieces = list(map(self._piece, results, cut.results))
         local = node.on(operands, pieces, node.mesh)
-        if (entry := lookup(node.name)) and entry.localize:
-            if (key := (node.name, id(node.attrs), *types_of(node), *types_of(local))) not in self._localized:
-                changes = entry.localize(call_of(node), call_of(local))
-                self._localized[key] = changed_attrs(node.attrs, changes), changes
-            local.attrs, changes = self._localized[key]
-            local.operands = self._builder.changed(local.operands, changes)
+        self._localizer.localize(node, local, self._builder)
         self.nodes.append(local)
         for at, (value, piece, dim) in enumerate(zip(results, pieces, cut.results)):
             if dim is not None:

@@ -56,6 +56,9 @@ class _Remaking:
         return other != task and any(map(operator.gt, self._turns[other], self._turns[task]))
 
     def _add(self, node: Node, task: int) -> None:
+        if self._gone.isdisjoint(leaves(node.operands)):  # only what is gone has copies
+            self.phase.tasks[task].append(node)
+            return
         stack = [node]
         while stack:
             operands = leaves(stack[-1].operands)
@@ -76,12 +79,15 @@ def fit(timeline: Timeline, bound: int, reserve: int, weights_only: bool) -> Tim
     `reserve` more bytes are freed if that can be done at once. With `weights_only`, nothing is made again but
     what comes of the weights alone, such as a gathered weight.
     """
-    best, meter = timeline, timeline.meter
+    best, meter, weights = timeline, timeline.meter, set[Value]()
     for turn in range(MOST_ROUNDS):
         limit, drops, taken = bound - (0 if turn else reserve), Drops(), set[Node]()
         if timeline.peak_bytes <= limit:
             break
-        weights = Flow([node for phase in timeline.phases for node in phase.nodes()]).weight_of
+        if not turn:
+            weights.update(Flow([node for phase in timeline.phases for node in phase.nodes()]).weight_of)
+            weights.update([meter.originals.get(value, value) for value in weights])
+        weights.update(copy for copy, original in meter.originals.items() if original in weights)
         for lane in sorted(timeline.lanes, key=lambda lane: -timeline.holdings(lane).peak):
             own = [n for tasks in lane.tasks for task in tasks for n, _ in task if len(meter.meshes(n)) == 1]
             if timeline.holdings(lane).peak > limit and taken.isdisjoint(own):

@@ -1,7 +1,6 @@
 """Orders nodes for memory: weights are gathered where they are used, and gradients reduced at once."""
 
 import heapq
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -84,9 +83,7 @@ class _Hoisting:
                 self._readers.setdefault(value, set()).add(at)
         # A node without operands comes with its first user, and holds back none.
         self._is_leaf = [not read and meter.is_pure(node) for node, read in zip(task, self._read)]
-        self._lacking = Counter(
-            {at: sum(not self._is_leaf[b] for b in each) for at, each in enumerate(self._before)}
-        )
+        self._lacking = [len(each) - sum(map(self._is_leaf.__getitem__, each)) for each in self._before]
         self._done: set[int] = set()
         self.nodes: list[Node] = []
         for at in range(len(task)):
@@ -104,11 +101,13 @@ class _Hoisting:
         self.nodes.append(self._task[at])
         if self._is_leaf[at]:
             return set()
-        self._lacking.subtract(self._after[at])
+        for later in self._after[at]:
+            self._lacking[later] -= 1
         woken = set(self._after[at])
         for value in self._read[at]:
             (readers := self._readers[value]).discard(at)
-            woken.update(readers if len(readers) == 1 else ())
+            if len(readers) == 1:
+                woken |= readers
         return woken
 
     def _pays(self, at: int) -> bool:

@@ -13,7 +13,7 @@ from distir.ops.analysis import call_of, ignores_by_products
 from distir.ops.builder import NodeBuilder
 from distir.ops.registry import lookup
 
-from ..signatures import Signature, Signatures
+from ..signatures import Signature, Signatures, inlined_attrs
 
 ONE_DEVICE = Mesh.from_shape([1])
 
@@ -220,8 +220,7 @@ class Rows:
                 if each in copies
                 else [values.setdefault(v, Value(v.tensor)) for v in leaves(each.results)]
             )
-            # Random ops of one signature share an expansion, but each draws numbers of its own.
-            attrs = {**each.attrs, "salt": node.attrs.get("salt", 0)} if "salt" in each.attrs else each.attrs
+            attrs = inlined_attrs(each, node)
             slots = regroup(each.operands, operands), regroup(each.results, made)
             nodes.append(Node(each.name, *slots, attrs, node.mesh, node.origin, node.location))
             self._used.update(operands)

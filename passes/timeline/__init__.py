@@ -74,23 +74,28 @@ class Timeline:
 
     def __init__(self, phases: Sequence[Phase], meter: Meter, *, records: bool = False) -> None:
         self.phases, self.meter = phases, meter
-        nodes = [node for phase in phases for task in phase.tasks for node in Block(task).walk()]
-        meshes = list(dict.fromkeys(mesh for node in nodes for mesh in meter.meshes(node)))
+        walks = (Block(task).walk() for phase in phases for task in phase.tasks)
+        samples = {meter.kind(node): node for walk in walks for node in walk}
+        meshes = list(dict.fromkeys(mesh for kind in samples for mesh in kind.meshes))
         alike = defaultdict[Hashable, list[int]](list)
-        for rank, traits in traits_of(map(meter.priced, nodes), meshes).items():
+        for rank, traits in traits_of(map(meter.priced, samples.values()), meshes).items():
             alike[traits].append(rank)
         self.lanes = [
             Lane(ranks, [[[] for _ in phase.tasks] for phase in phases]) for ranks in alike.values()
         ]
         self.logs = {lane: Log() for lane in self.lanes if records}
-        self._on = {mesh: [lane for lane in self.lanes if lane.ranks[0] in mesh] for mesh in meshes}
-        self._members: dict[tuple[Mesh, ...], list[Lane]] = {}
+        on = {mesh: [lane for lane in self.lanes if lane.ranks[0] in mesh] for mesh in meshes}
+        self._usages = {
+            kind: {lane: meter.usage(node, lane.ranks[0]) for mesh in kind.meshes for lane in on[mesh]}
+            for kind, node in samples.items()
+        }
+        """What each kind of node takes of each lane that has a part in it."""
         self._holdings: dict[Lane, Holdings] = {}
         for at, phase in enumerate(phases):
             for index, task in enumerate(phase.tasks):
                 for node in task:
-                    for lane in self._lanes_of(node):
-                        lane.tasks[at][index].append((node, meter.usage(node, lane.ranks[0])))
+                    for lane, usage in self._usages[meter.kind(node)].items():
+                        lane.tasks[at][index].append((node, usage))
 
     def holdings(self, lane: Lane) -> Holdings:
         """What a lane holds in memory."""
@@ -122,19 +127,12 @@ class Timeline:
                 self._loop(phase)
         return self.lanes
 
-    def _lanes_of(self, node: Node) -> list[Lane]:
-        meshes = self.meter.meshes(node)
-        if meshes not in self._members:
-            self._members[meshes] = list(dict.fromkeys(lane for mesh in meshes for lane in self._on[mesh]))
-        return self._members[meshes]
-
     def _run(self, nodes: list[Node], times: int) -> None:
         """Advance the lanes through straight code, whose work counts `times` over."""
         meter, flights = self.meter, dict[tuple[Value, Lane], Flight]()
         for node in Block(nodes).walk():
-            lanes, transfer = self._lanes_of(node), None
-            for lane in lanes:
-                usage = meter.usage(node, lane.ranks[0])
+            lanes, transfer = self._usages[meter.kind(node)], None
+            for lane, usage in lanes.items():
                 lane.seconds += usage.seconds
                 lane.work_seconds += usage.seconds * times
                 lane.flops += usage.flops * times
@@ -158,7 +156,8 @@ class Timeline:
 
     def _timed(self, task: list[Node], times: int) -> dict[Lane, float]:
         """How long a task takes each lane that has a part in it."""
-        lanes = {lane: (lane.seconds, lane.links) for node in task for lane in self._lanes_of(node)}
+        kinds = dict.fromkeys(map(self.meter.kind, task))
+        lanes = {lane: (lane.seconds, lane.links) for kind in kinds for lane in self._usages[kind]}
         for lane in lanes:
             lane.seconds, lane.links = 0.0, idle_links()
         self._run([] if is_hand_over(task) else task, times)

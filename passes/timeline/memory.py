@@ -124,15 +124,15 @@ class Holdings:
                 shared = dict(zip(results, leaves(node.operands)))
             elif first != at:
                 shared = dict(zip(results, leaves(node.operands[1:])))
+            elif pairs := self._meter.replacements(node):
+                shared = {new: old for old, new in pairs if last[old] in (at, self.length - 1)}
             else:
-                is_state = self.length - 1
-                shared = {
-                    new: old for old, new in self._meter.replacements(node) if last[old] in (at, is_state)
-                }
+                shared = {}
             for value, size in zip(results, usage.sizes):
                 if value in shared and shared[value] in place:
                     old = buffers[index := place.setdefault(value, place[shared[value]])]
-                    buffers[index] = old._replace(last=max(old.last, last[value]))
+                    if last[value] > old.last:
+                        buffers[index] = Buffer(*old[:-1], last[value])
                 elif size:
                     place[value] = len(buffers)
                     buffers.append(Buffer(value, node, size, first, last[value]))

@@ -1,6 +1,7 @@
 """What each node of a boxed program costs a rank: work, traffic and memory."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ from distir.layout import DYNAMIC, Layout, Mesh, Tensor
 from distir.ops.analysis import call_of, flops_of, replacements, rule_of
 from distir.ops.registry import lookup
 from distir.planning.cost import Channel, CostModel
-from distir.planning.reshard import plan_reshard
+from distir.planning.reshard import plan_between
 from distir.planning.step import LOCAL_KINDS
 from distir.planning.traffic import Route, step_channel, step_traffic
 
@@ -63,7 +64,8 @@ class Usage(NamedTuple):
     """Whether each result is the memory of the operand in its place."""
 
 
-class _Kind(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Kind:
     """What nodes with one signature share. `usages` grows with each rank that is asked for."""
 
     meshes: tuple[Mesh, ...]
@@ -88,8 +90,8 @@ class Meter:
                 self._usual.update((value, resized.tensor) for value, resized in made)
         self.originals: dict[Value, Value] = {}
         """For each copy, the value of the program that it stands for."""
-        self._kinds: dict[Node, _Kind] = {}
-        self._alike: dict[tuple[Any, ...], _Kind] = {}
+        self._kinds: dict[Node, Kind] = {}
+        self._alike: dict[tuple[Any, ...], Kind] = {}
         self._meshes: dict[Mesh | frozenset[int], Mesh] = {}
         self._bytes: dict[tuple[Tensor, Layout | None, int | None], int] = {}
 
@@ -114,6 +116,10 @@ class Meter:
             self._bytes[key] = size
         return size
 
+    def kind(self, node: Node) -> Kind:
+        """One object for all nodes that take the same of every rank."""
+        return self._kinds.get(node) or self._kind(node)
+
     def meshes(self, node: Node) -> tuple[Mesh, ...]:
         """The meshes that have a part in a node. That of its results is the last.
 
@@ -123,11 +129,11 @@ class Meter:
 
     def usage(self, node: Node, rank: int | None = None) -> Usage:
         """What a node takes of a rank; by default, of the first of its mesh, whose shards are the largest."""
-        meshes, known, _, _ = self._kinds.get(node) or self._kind(node)
-        rank = meshes[-1].ids[0] if rank is None else rank
-        if rank not in known:
-            known[rank] = self._measured(self.priced(node), rank)
-        return known[rank]
+        kind = self._kinds.get(node) or self._kind(node)
+        rank = kind.meshes[-1].ids[0] if rank is None else rank
+        if rank not in kind.usages:
+            kind.usages[rank] = self._measured(self.priced(node), rank)
+        return kind.usages[rank]
 
     def seconds(self, node: Node) -> float:
         """The time of a node's work and traffic, if nothing overlaps them."""
@@ -142,7 +148,7 @@ class Meter:
         """Each tensor that a node overwrites, with the result that takes its place."""
         return replacements(node) if (self._kinds.get(node) or self._kind(node)).is_in_place else ()
 
-    def _kind(self, node: Node) -> _Kind:
+    def _kind(self, node: Node) -> Kind:
         name, usual = node.name, self._usual
         if name == STEP:
             attrs: Hashable = node.attrs["kind"], ASYNC in node.attrs
@@ -153,7 +159,7 @@ class Meter:
         if (kind := self._alike.get(key)) is None:
             meshes = tuple(dict.fromkeys(map(self._standing_for, _meshes_of(node)[::-1])))[::-1]
             is_pure = len(meshes) == 1 and _is_pure(node)
-            kind = self._alike[key] = _Kind(meshes, {}, is_pure, bool(replacements(node)))
+            kind = self._alike[key] = Kind(meshes, {}, is_pure, bool(replacements(node)))
         self._kinds[node] = kind
         return kind
 
@@ -180,7 +186,7 @@ class Meter:
             return self._step(node, rank, sizes)
         if node.name == RESHARD:  # before boxing, which tells the links apart
             old, new = (layout_of(value, node) for value in leaves([*node.operands, *node.results]))
-            return Usage(0, plan_reshard(leaves(node.results)[0].tensor, old, new, self.cost).seconds, sizes)
+            return Usage(0, plan_between(leaves(node.results)[0].tensor, old, new, self.cost).seconds, sizes)
         if node.name in _SHOWING:
             return Usage(0, 0.0, sizes, is_view=True)
         if node.name in INPUT_NAMES or node.blocks:
