@@ -152,10 +152,10 @@ class _Tied:
         ]
         # In this order each variable has all its earlier arcs before any of its later ones.
         for (first, second), costs in sorted(merged.items()):
-            ends = self.variables[first], self.variables[second]
-            to_first, to_second = (end.terms[len(end.earlier) + len(end.later)] for end in ends)
-            ends[0].later.append(_Arc(second, np.ascontiguousarray(costs), to_second))
-            ends[1].earlier.append(_Arc(first, np.ascontiguousarray(costs.T), to_first))
+            early, late = self.variables[first], self.variables[second]
+            to_early, to_late = (each.terms[len(each.earlier) + len(each.later)] for each in (early, late))
+            early.later.append(_Arc(second, np.ascontiguousarray(costs), to_late))
+            late.earlier.append(_Arc(first, np.ascontiguousarray(costs.T), to_early))
         self.work = sum(costs.size + _OVERHEAD for costs in merged.values())
 
     def sweep(self, forward: bool, bounds: bool) -> float:

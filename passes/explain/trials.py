@@ -124,7 +124,7 @@ class Trials:
 
     @cached_property
     def _baseline(self) -> tuple[Search, _Solution]:
-        """Of the plain search and the one that bets on fusion, the one whose result is nearer the plan."""
+        """Of the plain search and those that bet on fusion, the one whose result is nearer the plan."""
         problem, changes = self._planner.sharding.problem, list(self._changes)
         found = []
         for search in chain([self._planner.search], self._planner.bets()):
