@@ -176,7 +176,7 @@ class Session:
                     raise error from None
                 if (whole := self._backend.gather(name, port, pieces, everywhere)) is not None:
                     # What is read-only is shared with an input, a constant or another rank.
-                    outputs[name] = np.require(whole, requirements="CAW" if copy else "CA")
+                    outputs[name] = whole if whole.flags.carray or not copy else np.array(whole, order="C")
         return outputs
 
     @property

@@ -96,6 +96,16 @@ def test_a_rank_file_of_another_compilation_is_refused(folder, tmp_path):
         distir.run(folder, mlp_inputs())
 
 
+def test_ranks_with_one_text_share_a_graph_but_each_file_is_checked(tmp_path):
+    write_folder(planned(mlp(), [0, 1], {"w1": "S[1]", "w2": "S[0]", "x": "R"}), tmp_path)
+    program = read_folder(tmp_path)
+    assert program.graph(0) is program.graph(1)
+    assert_runs(tmp_path)
+    (tmp_path / "rank1.pir").write_text("{\n}\n")
+    with pytest.raises(FormatError, match=r"rank1\.pir does not match"):
+        distir.Session(tmp_path)
+
+
 def test_line_endings_may_change(folder):
     for path in folder.iterdir():
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -78,6 +79,27 @@ def test_repeated_lines_of_mlir_read_as_by_xdsl():
     assert distir.to_mlir(module) == str(Parser(new_context(), REPEATS).parse_module()) + "\n"
     places = [op.location.line.data for op in module.walk() if op.name == "arith.subf"]
     assert places == [2, 3, 4, 5, 1, 18]
+
+
+NARROW, WIDE = "tensor<2x2xf16>", "tensor<2x2xf32>"
+LAYERS = f"""func.func @f(%a: {NARROW}, %b: {NARROW}, %z: {WIDE}) -> {WIDE} {{
+  %0 = linalg.matmul ins(%a, %b : {NARROW}, {NARROW}) outs(%z : {WIDE}) -> {WIDE}
+  %1 = linalg.matmul ins(%b, %a : {NARROW}, {NARROW}) outs(%0 : {WIDE}) -> {WIDE}
+  %2 = linalg.matmul ins(%b, %b : {NARROW}, {NARROW}) outs(%1 : {WIDE}) -> {WIDE}
+  %3 = "acme.op"(%2) {{brace = "}}", n = 1}} : ({WIDE}) -> {WIDE}
+  %4 = "acme.op"(%3) {{brace = "}}", n = 2}} : ({WIDE}) -> {WIDE}
+  func.return %2 : {WIDE}
+}}
+"""
+
+
+def test_repeated_ops_get_hidden_regions_of_their_own():
+    a, b, z = np.float16([[1, -2], [3, 5]]), np.float16([[-7, 4], [2, 9]]), np.float32([[0, 1], [2, 3]])
+    module = parse_mlir(LAYERS)
+    assert [op.attributes["n"].value.data for op in module.walk() if op.name == "acme.op"] == [1, 2]
+    assert len({id(op.body.block) for op in module.walk() if op.name == "linalg.matmul"}) == 3
+    (got,) = distir.run(parse_mlir(re.sub(".*acme.*\n", "", LAYERS)), {"a": a, "b": b, "z": z}).values()
+    np.testing.assert_array_equal(got, z + a @ b + b @ a + b @ b)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """A short cut for lines spaced as Paddle spaces them.
 
-Lark takes 40 ms to load and a millisecond for a line. Most of a line repeats, so it is cut into attributes and
-types, and each distinct piece is read once: by a pattern if it is of a usual kind, and else by the grammar.
-Whatever fails here is left to the grammar whole.
+Lark takes 40 ms to load, and a millisecond for a line. Most of a line repeats, so it is cut into attributes
+and types, and each distinct piece is read once: by a pattern if it is of a usual kind, and else by the
+grammar. Whatever fails here is left to the grammar whole.
 """
 
 import re
@@ -174,7 +174,7 @@ def read_type(text: str) -> Attribute:
         )
     if text.startswith("vec[") and text.endswith(">]") and text.count("vec[") == 1:
         return vec_type(map(read_type, text[4:-1].replace(">,", ">\n").split("\n")))
-    return NULL_TYPE if text == "<<NULL TYPE>>" else _by_grammar("type", text)  # type: ignore[no-any-return]
+    return NULL_TYPE if text == "<<NULL TYPE>>" else _by_grammar("type", text)
 
 
 @lru_cache(CACHE_SIZE)

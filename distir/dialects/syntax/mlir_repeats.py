@@ -5,17 +5,22 @@ xDSL still reads each distinct piece, once. What it made is then used wherever t
 
 import re
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import FunctionType
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.dialects.builtin import FunctionType, UnknownLoc
+from xdsl.ir import Attribute, Operation, Region, SSAValue, TypeAttribute
 
 from distir.dialects.xdsl_internals import HookedParser, new_op, resume_from, type_of
 
+T = TypeVar("T")
+
 _LONGEST_LINE = 1 << 14
-_NAMES = r"%[-\w$.]++(?:, %[-\w$.]++)*+"
-_NAME = re.compile(r"%([-\w$.]++)")
+_REST_OF_LINE = re.compile(rf"[^\n]{{1,{_LONGEST_LINE}}}+(?=\n)")
+_TENSOR = re.compile(r"(?:!pd_dist\.)?tensor<[^<>\n]*+(?:<[^<>\n]*+>)?>")
+_DICTIONARY = re.compile(r"\{(?:[^{}<\n]++|<[^<>\n]++>|<)*+\}")
+_SUFFIX = r"(?:[0-9]++|[a-zA-Z$._-][a-zA-Z0-9$._-]*+)"
+_NAME, _NAMES = re.compile(f"%({_SUFFIX})"), f"%{_SUFFIX}(?:, %{_SUFFIX})*+"
 _OP_LINE = re.compile(rf'({_NAMES}) = ([^\n]{{1,{_LONGEST_LINE}}}+)\n\s*+(?={_NAMES} = |["}}])')
 """A line that defines values, and that the next line cannot continue."""
 _ENTRY = re.compile(r'([A-Za-z_]\w*+) = (#[\w.]++<[^<>"\n]*+>|"[^"\\\n]*+"|\w++)(?:, (?=[A-Za-z_])|(\}))')
@@ -31,6 +36,7 @@ class _Sample(NamedTuple):
     result_types: list[Attribute]
     attributes: dict[str, Attribute]
     properties: dict[str, Attribute]
+    regions: tuple[Region, ...]
 
 
 class RepeatParser(HookedParser):
@@ -40,7 +46,8 @@ class RepeatParser(HookedParser):
         super().__init__(context, text, filename)
         self._text = text
         self._samples: dict[Hashable, _Sample] = {}
-        self._phrases: dict[tuple[str, str], tuple[Any, int]] = {}
+        self._phrases: dict[tuple[int, str], tuple[Any, int]] = {}
+        """What each phrase gave, and how many characters it took."""
         self._values: dict[str, Attribute] = {}
 
     def parse_operation(self) -> Operation:
@@ -63,26 +70,26 @@ class RepeatParser(HookedParser):
             self._samples[key] = sample
         return op
 
-    def parse_optional_attr_dict(self) -> dict[str, Attribute]:
-        return dict(self._by_rest_of_line(self._dictionary))
+    def parse_optional_dictionary_attr_dict(self) -> dict[str, Attribute]:
+        return dict(self._once(_DICTIONARY, self._dictionary))
 
     def parse_function_type(self) -> FunctionType:
-        return self._by_rest_of_line(super().parse_function_type)  # type: ignore[no-any-return]
+        return self._once(_REST_OF_LINE, super().parse_function_type)
 
-    def _by_rest_of_line(self, parse: Callable[[], Any]) -> Any:
-        """Parse a phrase once for all lines that end alike."""
-        text, start = self._text, self.pos
-        stop = text.find("\n", start, start + _LONGEST_LINE)
-        if stop < 0:
+    def parse_optional_type(self) -> TypeAttribute | None:
+        return self._once(_TENSOR, super().parse_optional_type)
+
+    def _once(self, phrase: re.Pattern[str], parse: Callable[[], T]) -> T:
+        """Parse what comes next, unless the same text has matched `phrase` before."""
+        start = self.pos
+        if not (match := phrase.match(self._text, start)):
             return parse()
-        key = parse.__name__, text[start:stop]
-        if key in self._phrases:
-            found, length = self._phrases[key]
-            resume_from(self, start + length)
-            return found
+        if known := self._phrases.get(key := (id(phrase), match[0])):
+            resume_from(self, start + known[1])
+            return cast(T, known[0])
         found = parse()
-        if not text[stop : self.pos].strip():  # else the phrase went on past the line
-            self._phrases[key] = found, min(self.pos, stop) - start
+        if not self._text[match.end() : self.pos].strip():  # else it went on past the match
+            self._phrases[key] = found, min(self.pos, match.end()) - start
         return found
 
     def _dictionary(self) -> dict[str, Attribute]:
@@ -104,17 +111,23 @@ class RepeatParser(HookedParser):
             entry = _ENTRY.match(self._text, entry.end())
         if self.pos != start:
             resume_from(self, start)
-        return super().parse_optional_attr_dict()
+        return super().parse_optional_dictionary_attr_dict()
 
 
 def _sample(op: Operation, named: list[SSAValue]) -> _Sample | None:
-    """None unless an op's operands are the values that its line names, each once, and it has no blocks."""
+    """None unless an op's operands are the values that its line names, each once.
+
+    It may have regions that its text leaves out, as `linalg.matmul` has. Their ops have no location.
+    """
     places = {id(value): at for at, value in enumerate(named)}
     order = [places.get(id(operand), -1) for operand in op.operands]
-    if op.regions or op.successors or sorted(order) != list(range(len(named))):
+    spells_regions = any(
+        type(inner.location) is not UnknownLoc for each in op.regions for inner in each.walk()
+    )
+    if spells_regions or op.successors or sorted(order) != list(range(len(named))):
         return None
     types = list(op.operand_types), list(op.result_types)
-    return _Sample(type(op), order, *types, dict(op.attributes), dict(op.properties))
+    return _Sample(type(op), order, *types, dict(op.attributes), dict(op.properties), op.regions)
 
 
 def _repeated(sample: _Sample, named: list[SSAValue]) -> Operation | None:
@@ -122,6 +135,12 @@ def _repeated(sample: _Sample, named: list[SSAValue]) -> Operation | None:
     operands = [named[at] for at in sample.order]
     if list(map(type_of, operands)) != sample.operand_types:
         return None
-    op = new_op(sample.kind, operands, sample.result_types, sample.attributes)
+    op = new_op(
+        sample.kind,
+        operands,
+        sample.result_types,
+        sample.attributes,
+        [each.clone() for each in sample.regions],
+    )
     op.properties.update(sample.properties)
     return op

@@ -151,13 +151,20 @@ def read_folder(folder: Path) -> Program:
     manifest, files, parameters = _contents(folder)
     syntax = _syntax(files)
 
+    graphs: dict[str | None, Block] = {}
+    """By digest: ranks often have the very same text."""
+
     def graph(rank: int) -> Block:
         from distir.convert.from_xdsl import read
         from distir.formats.loading import parser_for
 
-        file = committed(folder, _rank_file(rank, syntax))
-        block = read(parser_for(syntax)(rank_text(folder, rank, files), str(file)))
-        return read_back(block, read_groups(committed(folder, GROUPS))[0]) if GROUPS in files else block
+        name, text = _rank_file(rank, syntax), rank_text(folder, rank, files)
+        if files[name] not in graphs:
+            block = read(parser_for(syntax)(text, str(committed(folder, name))))
+            if GROUPS in files:
+                block = read_back(block, read_groups(committed(folder, GROUPS))[0])
+            graphs[files[name]] = block
+        return graphs[files[name]]
 
     return Program(
         manifest,
