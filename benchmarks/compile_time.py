@@ -55,16 +55,9 @@ def partition(label, *words):
 
 
 def stages(path):
-    """The seconds of each stage in memory, with the imports done and the caches cold."""
-    from distir.passes.annotate import annotate_graph
-    from distir.passes.options import Options
-    from distir.passes.propagate.insert_reshards import Policy
-    from distir.passes.propagate.problem import ShardingProblem
-
-    from distir.planning.search import Search
-
+    """The seconds of each call of the Python API, with the imports done and the caches cold."""
     distir.partition(distir.annotate(distir.load(HERE.parent / "examples/mlp.pir"), distir.Mesh([0])))
-    seconds, cost = {}, distir.CostModel()
+    seconds = {}
 
     def timed(name, work):
         start = time.perf_counter()
@@ -72,15 +65,9 @@ def stages(path):
         seconds[name] = time.perf_counter() - start
         return result
 
-    def propagate():
-        formulation = ShardingProblem(graph, Options(cost))
-        return formulation.write(Search(formulation.problem, cost).solve(), Policy(cost))
-
     with paused_gc():
         module = timed("parse", lambda: distir.load(path))
-        graph = timed("read and annotate", lambda: annotate_graph(read(module), None, {}))
-        plan = distir.Plan(graph, timed("propagate", propagate), cost, {})
-        timed("box and fuse", lambda: plan.boxed)
+        plan = timed("partition", lambda: distir.partition(module))
         program = timed("lower", lambda: plan.program(0))
         timed("print", lambda: distir.to_pir(program))
     return seconds
@@ -145,9 +132,9 @@ def gpt(layers, batch=32, tokens=2048):
 def scaling(_):
     print("Growth, one rank, file to file")
     models = {
-        "128 like layers": gpt(128),
-        "1,280 like layers": gpt(1280),
-        "128 unlike layers": unrepeated(128),
+        "128 identical layers": gpt(128),
+        "1,280 identical layers": gpt(1280),
+        "128 layers of different widths": unrepeated(128),
     }
     for label, module in models.items():
         path = saved("model.pir", distir.annotate(module, GRID, transformer.MEGATRON))

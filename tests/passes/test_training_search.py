@@ -90,6 +90,21 @@ def test_a_bound_is_met_that_no_price_on_bytes_finds():
     )
 
 
+@pytest.mark.parametrize("cluster", [None, "machines=1,devices=2,intra=100e9"])
+def test_one_fused_gather_of_weights_beats_a_chain_of_reductions(cluster):
+    """Unfused, the twelve gathers would cost twice the six reductions, none of which can share a collective."""
+    b = distir.Builder()
+    y = b.input("x", [8, 16])
+    for at in range(6):
+        y = b.op("tanh", b.op("matmul", y, b.parameter(f"up{at}", [16, 32])))
+        y = b.op("tanh", b.op("matmul", y, b.parameter(f"down{at}", [32, 16])))
+    b.output("y", y)
+    annotated = distir.annotate(b.module(), "tp=2", {"x": "R", "up*": "S[1]", "down*": "S[0]", "y": "R"})
+    plan = distir.partition(annotated, cluster=cluster)
+    assert plan.report.collectives == 1
+    assert_matches_one_device(b.module(), plan)
+
+
 def test_the_plan_of_a_wide_graph_is_right():
     module = training_step(12, 6, 10, 3)
     cost = distir.CostModel(latency=0, flops=1e9, bandwidth=1e9)
