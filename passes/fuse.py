@@ -1,8 +1,9 @@
 """dist-fuse: independent collectives of one kind and group travel together."""
 
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from operator import attrgetter
 
 from xdsl.context import Context
@@ -22,19 +23,27 @@ from .options import BUCKET, parse_bytes
 
 BUCKET_BYTES = 32 << 20
 GROWTH_SHARE = 32
-"""A bucket may hold early only this fraction of its size in new data, such as gathered weights."""
+"""What a bucket's gathers add to memory before it is needed is at most the bucket's size over this."""
 MAX_HOISTED = 48
 OPEN_BUCKETS = 4
 
 
 @dataclass(eq=False)
-class _Place:
-    """A position in the block: a node or a bucket of steps, and the nodes moved up to just before it."""
+class _Bucket:
+    """Steps that run as one, at the `position` of the first, and the nodes moved up to just before them."""
 
-    nodes: list[Node]
+    position: int
+    steps: list[Node]
+    size: int
+    growth: int
     hoisted: list[Node] = field(default_factory=list)
-    size: int = 0
-    growth: int = 0
+
+    def nodes(self) -> list[Node]:
+        if len(self.steps) == 1:
+            return self.steps
+        operands = [slot for step in self.steps for slot in step.operands]
+        results = [slot for step in self.steps for slot in step.results]
+        return [*self.hoisted, replace(self.steps[0], operands=operands, results=results)]
 
 
 def fuse(block: Block, bucket_bytes: int | None = None) -> Block:
@@ -46,21 +55,11 @@ def fuse(block: Block, bucket_bytes: int | None = None) -> Block:
     """
     if bucket_bytes is None:
         bucket_bytes = parse_bytes(block.settings.get(BUCKET, BUCKET_BYTES))
-    schedule = _Schedule(bucket_bytes)
-    for node in block.nodes:
-        if node.blocks:
-            node = replace(node, blocks=[fuse(inner, bucket_bytes) for inner in node.blocks])
-        schedule.add(node)
-    nodes = []
-    for place in schedule.places:
-        nodes += place.hoisted
-        if len(place.nodes) > 1:
-            operands = [slot for node in place.nodes for slot in node.operands]
-            results = [slot for node in place.nodes for slot in node.results]
-            nodes.append(replace(place.nodes[0], operands=operands, results=results))
-        else:
-            nodes += place.nodes
-    return replace(block, nodes=nodes)
+    nodes = [
+        replace(node, blocks=[fuse(inner, bucket_bytes) for inner in node.blocks]) if node.blocks else node
+        for node in block.nodes
+    ]
+    return replace(block, nodes=_Fusion(nodes, bucket_bytes).fused())
 
 
 def _payload(pairs: tuple[tuple[Step, Tensor], ...]) -> tuple[Hashable, int, int] | None:
@@ -76,63 +75,64 @@ def _payload(pairs: tuple[tuple[Step, Tensor], ...]) -> tuple[Hashable, int, int
     return None if key is None else (key, max(before, after), max(0, after - before))
 
 
-class _Schedule:
-    def __init__(self, bucket_bytes: int) -> None:
-        self.limit, self.payload = bucket_bytes, cache(_payload)
-        self.places: list[_Place] = []
-        self.producer: dict[Value, Node] = {}
-        self.position: dict[Node, int] = {}
-        self.order: dict[Node, int] = {}
-        self.buckets: dict[Hashable, list[int]] = {}
-        self.bucket_positions: set[int] = set()
+class _Fusion:
+    """Puts each collective of some straight code in a bucket. A position is an index into `nodes`."""
 
-    def add(self, node: Node) -> None:
-        self.order[node] = len(self.order)
-        for value in leaves(node.results):
-            self.producer[value] = node
-        place = _Place([node])
-        if node.name == STEP and (payload := self.payload(tuple(steps_of(node)))):
-            key, place.size, place.growth = payload
-            buckets = self.buckets.setdefault(key, [])
-            if any(self.join(place, at) for at in buckets[-OPEN_BUCKETS:]):
-                return
-            buckets.append(len(self.places))
-            self.bucket_positions.add(len(self.places))
-        self.position[node] = len(self.places)
-        self.places.append(place)
+    def __init__(self, nodes: list[Node], bucket_bytes: int) -> None:
+        self._nodes, self._limit = nodes, bucket_bytes
+        self._positions = {node: at for at, node in enumerate(nodes)}
+        self._bucket_of: dict[Node, _Bucket] = {}
+        """The bucket of each collective, and of each hoisted node."""
+        payload_of, buckets = cache(_payload), defaultdict[Hashable, list[_Bucket]](list)
+        for node in nodes:
+            if node.name == STEP and (payload := payload_of(tuple(steps_of(node)))):
+                key, size, growth = payload
+                if not any(self._join(bucket, node, size, growth) for bucket in buckets[key][-OPEN_BUCKETS:]):
+                    self._bucket_of[node] = _Bucket(self._positions[node], [node], size, growth)
+                    buckets[key].append(self._bucket_of[node])
 
-    def join(self, step: _Place, at: int) -> bool:
-        bucket, (node,) = self.places[at], step.nodes
-        size, growth = bucket.size + step.size, bucket.growth + step.growth
-        if size > self.limit or growth * GROWTH_SHARE > self.limit:
+    def fused(self) -> list[Node]:
+        nodes = []
+        for node in self._nodes:
+            if (bucket := self._bucket_of.get(node)) is None:
+                nodes.append(node)
+            elif bucket.steps[0] is node:
+                nodes += bucket.nodes()
+        return nodes
+
+    @cached_property
+    def _makers(self) -> dict[Value, Node]:
+        return {value: node for node in self._nodes for value in leaves(node.results)}
+
+    def _join(self, bucket: _Bucket, step: Node, size: int, growth: int) -> bool:
+        size, growth = bucket.size + size, bucket.growth + growth
+        if size > self._limit or growth * GROWTH_SHARE > self._limit:
             return False
-        needed = self.to_hoist(node, at)
-        if needed is None:
+        if (needed := self._to_hoist(step, bucket)) is None:
             return False
-        for moved in sorted(needed, key=self.order.__getitem__):
-            old = self.places[self.position[moved]]
-            (old.nodes if moved in old.nodes else old.hoisted).remove(moved)
-            bucket.hoisted.append(moved)
-            self.position[moved] = at
-        bucket.nodes.append(node)
-        bucket.size, bucket.growth, self.position[node] = size, growth, at
+        for node in sorted(needed, key=self._positions.__getitem__):
+            if node in self._bucket_of:
+                self._bucket_of[node].hoisted.remove(node)
+            bucket.hoisted.append(node)
+        bucket.steps.append(step)
+        bucket.size, bucket.growth = size, growth
+        self._bucket_of.update(dict.fromkeys([step, *needed], bucket))
         return True
 
-    def to_hoist(self, node: Node, at: int) -> set[Node] | None:
-        """The nodes that must move for `node` to run at a position; None if some cannot."""
+    def _to_hoist(self, step: Node, bucket: _Bucket) -> set[Node] | None:
+        """The nodes that must move for a step to join a bucket; None if some cannot."""
         needed: set[Node] = set()
-        stack = [node]
+        stack = [step]
         while stack:
-            for value in leaves(stack.pop().operands):
-                maker = self.producer.get(value)
-                if maker is None or maker in needed or self.position[maker] < at:
+            for maker in filter(None, map(self._makers.get, leaves(stack.pop().operands))):
+                home = self._bucket_of.get(maker)
+                if maker in needed or (home.position if home else self._positions[maker]) < bucket.position:
                     continue
-                place = self.places[self.position[maker]]
-                if self.position[maker] == at and maker in place.hoisted:
+                is_collective = home is not None and maker not in home.hoisted
+                if home is bucket and not is_collective:
                     continue
-                is_bucket = maker in place.nodes and self.position[maker] in self.bucket_positions
                 is_pure = maker.name == STEP or lookup(maker.name) or not maker.operands
-                if is_bucket or maker.blocks or not is_pure or len(needed) == MAX_HOISTED:
+                if is_collective or maker.blocks or not is_pure or len(needed) == MAX_HOISTED:
                     return None
                 needed.add(maker)
                 stack.append(maker)

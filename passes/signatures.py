@@ -8,7 +8,7 @@ from distir.graph.nodes import RECOMPUTE_MARK, Node, Slot, Value, leaves, pruned
 from distir.layout import Mesh
 from distir.ops.analysis import call_of, check_results, factors_of, rule_of
 from distir.ops.builder import NodeBuilder
-from distir.ops.entry import Changes, changed_attrs
+from distir.ops.entry import changed_attrs
 from distir.ops.registry import lookup
 from distir.ops.rule import Call, Rule
 from distir.ops.rule_helpers import factor_of, is_bounded
@@ -197,19 +197,23 @@ class Localizer:
     """Says ops on parts of their tensors, where an attribute or a constant operand spells a size."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[Any, ...], tuple[Mapping[str, Any], Changes]] = {}
+        self._known: dict[tuple[Any, ...], tuple[Mapping[str, Any], dict[int, Slot], list[Node]]] = {}
 
-    def localize(self, node: Node, local: Node, builder: NodeBuilder) -> Changes:
-        """Change `local`, a copy of `node` on parts, to suit them. `builder` makes any new constants."""
+    def localize(self, node: Node, local: Node) -> list[Node]:
+        """Change `local`, a copy of `node` on parts, to suit them. Gives the constants that it now needs."""
         entry = lookup(node.name)
         if entry is None or entry.localize is None:
-            return {}
+            return []
         if (key := (node.name, id(node.attrs), *_types_of(node), *_types_of(local))) not in self._known:
-            changes = entry.localize(call_of(node), call_of(local))
-            self._known[key] = changed_attrs(node.attrs, changes), changes
-        local.attrs, changes = self._known[key]
-        local.operands = builder.changed(local.operands, changes)
-        return changes
+            changes, builder = entry.localize(call_of(node), call_of(local)), NodeBuilder()
+            slots = {at: builder.slot(changes[at]) for at in range(len(local.operands)) if at in changes}
+            self._known[key] = changed_attrs(node.attrs, changes), slots, builder.nodes
+        local.attrs, slots, samples = self._known[key]
+        # Each use gets constants of its own, since it may be in another block.
+        own = {value: Value(value.tensor) for value in leaves(slots.values())}
+        operands = [slots.get(at, slot) for at, slot in enumerate(local.operands)]
+        local.operands = regroup(operands, [own.get(value, value) for value in leaves(operands)])
+        return [each.on([], [own[value] for value in leaves(each.results)], None) for each in samples]
 
 
 def inlined_attrs(inner: Node, outer: Node) -> Mapping[str, Any]:

@@ -9,8 +9,8 @@ from distir.layout import DYNAMIC, Tensor
 from distir.layout.tensor import ITEM_SIZES, shapes_agree
 from distir.ops.analysis import call_of, replacements
 from distir.ops.builder import NodeBuilder
-from distir.ops.entry import Aliasing
-from distir.ops.registry import is_unknown_in_place, lookup
+from distir.ops.entry import Aliasing, OpDef
+from distir.ops.registry import is_unknown_in_place
 
 
 class Aliases:
@@ -39,9 +39,9 @@ class Aliases:
             return slots
         return regroup(slots, [self._held(value, block, user) for value in leaves(slots)])
 
-    def follow(self, node: Node, block: Block) -> None:
+    def follow(self, node: Node, entry: OpDef | None, block: Block) -> None:
         """Take note of what the last node of a block overwrites."""
-        if (entry := lookup(node.name)) is None:
+        if entry is None:
             if is_unknown_in_place(node.name):
                 raise call_of(node).fault(
                     "is not an in-place op of Paddle 3.3.1, so what it overwrites is unknown: "

@@ -292,10 +292,10 @@ class _Reader:
                 value.name = result.name_hint
 
     def add_node(self, op: Operation, name: str, operands: list[Slot], block: Block) -> None:
-        attrs, mesh = self.attrs(op)
+        (attrs, mesh), entry = self.attrs(op), lookup(name)
         node = Node(name, operands, self.define(op.results), attrs, mesh, op, locate(op))
         try:
-            self.complete(node, op)
+            self.complete(node, op, entry)
             if name in INPUT_NAMES or name in OUTPUT_NAMES:
                 if block is not self.root:
                     raise CompileError(f"{name} must stand outside every branch and loop")
@@ -312,7 +312,7 @@ class _Reader:
         if name == SHARD_TENSOR and block is self.root:
             self.shard_input(node, op)
         block.nodes.append(node)
-        self.aliases.follow(node, block)
+        self.aliases.follow(node, entry, block)
 
     def shard_input(self, node: Node, op: Operation) -> None:
         """An input and its first `shard_tensor` are one tensor, so overwriting either changes both."""
@@ -329,18 +329,19 @@ class _Reader:
             raise CompileError(f"{name} has {len(op.results)} results for {len(parts)} tensors", locate(op))
         self.slots.update(zip(op.results, parts))
 
-    def complete(self, node: Node, op: Operation) -> None:
+    def complete(self, node: Node, op: Operation, entry: OpDef | None) -> None:
         if node.name in CONTROL_FLOW:
             return self.control_flow(node, op)
         if op.regions and any(self.overwritten_within(op)):
             raise CompileError(f"the region of {node.name} overwrites a value from outside")
         if node.name.startswith(UPSTREAM_DIALECTS):
             self.derive(node, op)
-        if entry := None if UNMODELLED in node.attrs else lookup(node.name):
-            entry.check_use(len(node.operands), node.attrs)
-        self.corrections.follow(node)
-        if entry:
-            self.apply(entry, node, op)
+        modelled = None if UNMODELLED in node.attrs else entry
+        if modelled:
+            modelled.check_use(len(node.operands), node.attrs)
+        self.corrections.follow(node, entry)
+        if modelled:
+            self.apply(modelled, node, op)
         if self.any_rounded:
             self.cut.follow(node)
 

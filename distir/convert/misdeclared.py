@@ -6,7 +6,6 @@ from distir.graph.nodes import Node, Value, leaves
 from distir.layout import DYNAMIC, Shape
 from distir.ops.analysis import call_of, implied_shapes, infer, rule_of
 from distir.ops.entry import OpDef
-from distir.ops.registry import lookup
 
 
 class Corrections:
@@ -24,8 +23,7 @@ class Corrections:
             (new, self._ranks[old]) for old, new in zip(sources, carried) if old in self._ranks
         )
 
-    def follow(self, node: Node) -> None:
-        entry = lookup(node.name)
+    def follow(self, node: Node, entry: OpDef | None) -> None:
         if entry and (self._ranks or entry.stores is not None):
             self._follow_arrays(node, entry)
         if self._declared and (changed := [v for v in leaves(node.operands) if v in self._declared]):

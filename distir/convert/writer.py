@@ -7,7 +7,7 @@ from xdsl.ir import Attribute, Operation, Region, SSAValue
 from xdsl.ir import Block as IRBlock
 
 from distir.dialects.attributes import OP_MESH, SPARES_OPERAND, attribute_of
-from distir.dialects.naming import create_op, locate, pir_name
+from distir.dialects.naming import create_op, pir_name
 from distir.dialects.pir import OpaqueOp
 from distir.dialects.types import NULL_TYPE, tensor_type, vec_type
 from distir.graph.liveness import Flights, LastUses, last_uses, shared_by_tasks
@@ -123,7 +123,7 @@ class Writer:
             attributes[OP_MESH] = attribute_of(node.mesh)
         regions = list(map(self.region, node.blocks)) if node.blocks else ()
         types = list(map(self.type, node.results))
-        if node.origin is None or locate(node.origin) is not node.location:
+        if node.origin is None:
             return create_op(node.name, operands, types, attributes, regions, node.location)
         op = create_op(node.name, operands, types, attributes, regions)
         op.location = node.origin.location  # which is quicker than making its equal

@@ -7,7 +7,6 @@ from distir.errors import CompileError
 from distir.graph.nodes import Node, Slot, Value, Word, leaves, regroup
 from distir.layout import DYNAMIC
 from distir.ops.analysis import fold, infer, rule_of, tensors_of
-from distir.ops.entry import Changes
 from distir.ops.paddle.from_prim import CPU
 from distir.ops.registry import full_name
 from distir.ops.rule import Call
@@ -67,10 +66,6 @@ class NodeBuilder:
         if values := [item for item in operand if isinstance(item, Value)]:
             return values
         return self.op("full_int_array", value=tuple(operand), dtype="int64", place=CPU)
-
-    def changed(self, operands: Sequence[Slot], changes: Changes) -> list[Slot]:
-        """An op's operands, with a new constant for each that `changes` replaces."""
-        return [self.slot(changes[at]) if at in changes else slot for at, slot in enumerate(operands)]
 
     def full(self, shape: Sequence[int], value: complex, dtype: str) -> Value:
         """A constant, every element of which is `value`."""

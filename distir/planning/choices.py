@@ -68,13 +68,8 @@ def _menu(
     roles: tuple[int, ...],
 ) -> SplitTable:  # fmt: skip
     # Trying every nesting order of three axes at once doubles each side of every table.
-    splits = outline.splits(mesh, base, axes, reorder=len(axes) <= 2)
-    useless = [at for at in range(len(base)) if at not in roles]
-    splits = [
-        split
-        for split in splits
-        if split == base or (_within(mesh, split, most) and all(split[at] == base[at] for at in useless))
-    ]
+    splits = outline.splits(mesh, base, axes, reorder=len(axes) <= 2, roles=roles)
+    splits = [split for split in splits if split == base or _within(mesh, split, most)]
     operands, results = zip(*(_layouts(outline, mesh, names, split) for split in splits))
     reordered = np.array([not _in_mesh_order(split) for split in splits])
     return SplitTable(splits, _sides(operands), _sides(results), reordered)

@@ -70,18 +70,16 @@ class Factors(NamedTuple):
         return ((),) * (len(self.sizes) + len(self.linear))
 
     def allows(self, mesh: Mesh, split: Split) -> bool:
-        if any(unit % mesh.parts(axes) for unit, axes in zip(self.units, split)):
+        if any(unit % mesh.parts(axes) for unit, axes in zip(self.units, split) if unit and axes):
             return False
         if self.compounds and not all(compound.allows(mesh, split) for compound in self.compounds):
             return False
         # Reductions of different kinds do not commute, so no tensor gets two.
         kinds = {kind for (kind, _), axes in zip(self.linear, split[len(self.sizes) :]) if axes}
         for factor, kind in enumerate(self.reductions):
-            if split[factor] and any(factor not in dims for dims in self.computed()):
-                kinds.add(kind or "")
-        if len(kinds - {""}) > 1:
-            return False
-        return not (self.is_expanded(split) and any(split[len(self.sizes) :]))
+            if kind and split[factor] and any(factor not in dims for dims in self.computed()):
+                kinds.add(kind)
+        return len(kinds) < 2 and not (self.is_expanded(split) and any(split[len(self.sizes) :]))
 
     def computed(self) -> Iterator[tuple[int, ...]]:
         """The factors of each result that is no by-product."""
@@ -89,17 +87,21 @@ class Factors(NamedTuple):
         return (self.of_tensor(first + at) for at in range(len(self.results)) if at not in self.by_products)
 
     def is_expanded(self, split: Split) -> bool:
-        return any(split[factor] for factor in self.expanded)
+        return any(map(split.__getitem__, self.expanded))
 
-    def splits(self, mesh: Mesh, base: Split, axes: Sequence[int], reorder: bool) -> list[Split]:
-        """Every allowed split that differs from `base` only in what it does with `axes`.
+    def splits(
+        self, mesh: Mesh, base: Split, axes: Sequence[int], reorder: bool, roles: Sequence[int] | None = None
+    ) -> list[Split]:
+        """Every allowed split that differs from `base` only in the roles that it gives `axes`.
 
-        Axes on one factor nest in mesh order where they can; `reorder` tries the other orders too.
+        Axes on one factor nest in mesh order where they can; `reorder` tries the other orders too. `roles`
+        limits what an axis may be given to.
         """
         found = [tuple(tuple(axis for axis in role if axis not in axes) for role in base)]
         for axis in axes:
             for split in list(found):
-                for at, role in enumerate(split):
+                for at in range(len(split)) if roles is None else roles:
+                    role = split[at]
                     natural = sum(other < axis for other in role)
                     places = range(len(role) + 1) if reorder and at < len(self.sizes) else [natural]
                     found += [

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from distir.errors import CompileError
@@ -28,7 +29,6 @@ from distir.graph.phases import tasks_of
 from distir.layout import DYNAMIC, Layout, Mesh, Tensor
 from distir.layout.tensor import shapes_agree
 from distir.ops.analysis import call_of, infer, rule_of
-from distir.ops.builder import NodeBuilder
 from distir.ops.merging import is_part
 from distir.ops.registry import lookup
 from distir.planning.step import Step
@@ -184,10 +184,9 @@ class Lowering:
         local.attrs = self.by_rank[local](self.rank)
 
     def _localize(self, node: Node, local: Node, nodes: list[Node]) -> None:
-        builder, operands = NodeBuilder(), local.operands
-        changes = self._localizer.localize(node, local, builder)
-        self._superseded.update(leaves(slot for at, slot in enumerate(operands) if at in changes))
-        nodes += builder.nodes
+        operands = local.operands
+        nodes += self._localizer.localize(node, local)
+        self._superseded.update(leaves(old for old, new in zip(operands, local.operands) if old != new))
 
     def _step(self, node: Node, nodes: list[Node]) -> None:
         pairs = steps_of(node)
@@ -272,4 +271,5 @@ def ranks_of(meshes: Sequence[Mesh]) -> tuple[int, ...]:
 def meshes_of(boxed: Block) -> list[Mesh]:
     """The meshes that a program uses, in the order in which it meets them."""
     meshes = [v.layout.mesh for node in boxed.walk() for v in leaves(node.results) if v.layout]
-    return list(dict.fromkeys(meshes + [node.mesh for node in boxed.walk() if node.mesh]))
+    meshes += [node.mesh for node in boxed.walk() if node.mesh]
+    return list(dict.fromkeys(mesh for mesh, _ in groupby(meshes)))  # a run is hashed once

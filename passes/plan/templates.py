@@ -40,8 +40,9 @@ class Template:
         return self._with(self.lowering.program, {node: each[find] for node, find in by_rank.items()})
 
     @cached_property
-    def _pieces(self) -> tuple[list[str], list[tuple[Any, str]]]:
-        """The text, cut at each attribute that depends on the rank: odd pieces number the gaps."""
+    def _pieces(self) -> tuple[list[str], list[int], list[tuple[Any, str]]]:
+        """The text, cut at each attribute that depends on the rank; which gap each odd piece is; and what
+        fills each gap."""
         mark, gaps, blanks = uuid.uuid4().hex, list[tuple[Any, str]](), dict[Any, Mapping[str, Any]]()
         for node, find in self.lowering.by_rank.items():
             if find not in blanks:
@@ -52,13 +53,16 @@ class Template:
         block = self._with(
             self.lowering.program, {node: blanks[find] for node, find in self.lowering.by_rank.items()}
         )
-        return to_pir(write(legalize(Block(block.nodes), PADDLE), names_values=False)).split(mark), gaps
+        pieces = to_pir(write(legalize(Block(block.nodes), PADDLE), names_values=False)).split(mark)
+        return pieces, list(map(int, pieces[1::2])), gaps
 
     def text(self, rank: int) -> str:
-        pieces, gaps = self._pieces
+        pieces, order, gaps = self._pieces
         each = {find: find(rank) for find in {find for find, _ in gaps}}
         filled = [format_attribute(each[find][key]) for find, key in gaps]
-        return "".join([filled[int(piece)] if at % 2 else piece for at, piece in enumerate(pieces)])
+        pieces = pieces.copy()
+        pieces[1::2] = map(filled.__getitem__, order)
+        return "".join(pieces)
 
 
 class Templates:

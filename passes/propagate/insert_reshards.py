@@ -113,11 +113,8 @@ class Emitter:
 
     def finish(self) -> list[Node]:
         """The program, less the reshards and constants that turned out not to be needed."""
-
-        def removable(node: Node) -> bool:
-            return node in self.generated and node.results[0] not in self.pinned
-
-        return pruned(self.scopes[0][0].nodes, (), removable)
+        removable = {node for node in self.generated if node.results[0] not in self.pinned}
+        return pruned(self.scopes[0][0].nodes, (), removable.__contains__)
 
     def _reshard(self, source: Value, layout: Layout, user: Node) -> Value:
         versions = self.versions[source]

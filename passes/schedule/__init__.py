@@ -64,7 +64,7 @@ class Scheduler:
 
     def _useful_steps(self) -> list[str]:
         nodes = self._boxed.nodes
-        has_loop = any(node.name == MICRO_BATCHES for node in nodes)
+        has_loop = MICRO_BATCHES in self._boxed.op_names()
         is_marked = self._mode != NONE and any(RECOMPUTE_MARK in node.attrs for node in self._boxed.walk())
         recomputes = self._bound is not None or self._mode == ALL or is_marked
         scatters = any(node.name == STEP and node.attrs["kind"] == "reduce_scatter" for node in nodes)

@@ -136,7 +136,7 @@ class _Body:
         results = leaves(node.results)
         pieces = list(map(self._piece, results, cut.results))
         local = node.on(operands, pieces, node.mesh)
-        self._localizer.localize(node, local, self._builder)
+        self.nodes += self._localizer.localize(node, local)
         self.nodes.append(local)
         for at, (value, piece, dim) in enumerate(zip(results, pieces, cut.results)):
             if dim is not None:
