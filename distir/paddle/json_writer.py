@@ -89,12 +89,8 @@ class _Writer:
         self._memory: dict[SSAValue, SSAValue] = {}
         """For the result of an in-place op, the value whose memory it has."""
         self._inputs: dict[str, SSAValue] = {}
-        self._results, self._arguments, self._regions, self._columns = (
-            count(1),
-            count(-1, -1),
-            count(1),
-            count(),
-        )
+        self._results, self._arguments = count(1), count(-1, -1)
+        self._regions, self._columns = count(1), count()
 
     def block(self, block: IRBlock, number: int = 0) -> Record:
         self._numbers.update((arg, next(self._arguments)) for arg in block.args)

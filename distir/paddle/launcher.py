@@ -78,11 +78,7 @@ class Rank:
         self, folder: str | os.PathLike[str], weights: Mapping[str, Any] = {}, seed: int = 0
     ) -> None:
         paddle, folder = import_paddle(), Path(folder)
-        program, place, count = (
-            read_folder(folder),
-            paddle.distributed.get_rank(),
-            paddle.distributed.get_world_size(),
-        )
+        program, count = read_folder(folder), paddle.distributed.get_world_size()
         groups, device = read_groups(folder / GROUPS)
         self.manifest, self._seed = program.manifest, seed
         if count != len(self.manifest.ranks):
@@ -92,7 +88,7 @@ class Rank:
             raise RunError(
                 f"{folder} is for the {device}, but this Paddle is not: partition with --device {other}"
             )
-        self.rank = self.manifest.ranks[place]
+        self.rank = self.manifest.ranks[paddle.distributed.get_rank()]
         self.main = load_program(rank_text(folder, self.rank))
         ops = [(op.name(), op) for op in self.main.global_block().ops]
         self._fed = [op.attrs()["name"] for name, op in ops if name == DATA]
@@ -100,10 +96,8 @@ class Rank:
         held = [op.attrs()["parameter_name"] for name, op in ops if name == PARAMETER]
         shards = self._cut(held, {**program.weights(), **weights})
         paddle.enable_static()
-        self._executor, self.scope = (
-            paddle.static.Executor(make_groups(groups, self.rank)),
-            paddle.static.Scope(),
-        )
+        self._executor = paddle.static.Executor(make_groups(groups, self.rank))
+        self.scope = paddle.static.Scope()
         startup = load_program(read_bytes(folder / startup_file(self.rank)).decode())
         self._executor.run(
             startup, {shard_name(name): each for name, each in shards.items()}, scope=self.scope

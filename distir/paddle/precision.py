@@ -30,10 +30,8 @@ def _narrowed(block: Block, dtype: str, names: Collection[str]) -> Block:
             continue
         read = {at for at, dims in enumerate(rule.operands) if dims is not None}
         count = len(node.results) if ignores_by_products(node) else 1
-        given, made = (
-            leaves(slot for at, slot in enumerate(node.operands) if at in read),
-            leaves(node.results[:count]),
-        )
+        given = leaves(slot for at, slot in enumerate(node.operands) if at in read)
+        made = leaves(node.results[:count])
         for value in (value for value in given + made if value.dtype == "float32" and value not in narrow):
             narrow[value] = Value(Tensor(value.shape, dtype))
             if value in given:

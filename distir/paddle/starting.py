@@ -14,9 +14,7 @@ from distir.layout import Layout, Mesh, Tensor
 from distir.layout.spelling import LayoutLike
 from distir.layout.tensor import as_dtype, as_shape
 from distir.ops.builder import NodeBuilder
-from distir.paddle.tracing import (
-    Traced,
-)
+from distir.paddle.tracing import Traced
 from distir.passes import Plan, annotate, partition
 from distir.runtime.feeding import checked
 from distir.runtime.local import is_in_job

@@ -1,9 +1,10 @@
 """`distir.paddle.parallelize`: a training step whose state stays on the ranks."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from distir.dtypes import Array, dtype_named
 from distir.errors import CompileError, RunError
 from distir.formats.arrays import Header, Stored
 from distir.formats.paddle.library import import_paddle
+from distir.graph.nodes import port
 from distir.layout import DYNAMIC, Mesh
 from distir.layout.mesh import MeshLike, as_mesh
 from distir.layout.spelling import LayoutLike
@@ -24,10 +26,12 @@ from distir.paddle.tracing import (
     LEARNING_RATE,
     LOSS,
     LOSS_SCALE,
+    Traced,
     Training,
     tensors_of,
 )
 from distir.passes import Plan, annotate, partition
+from distir.passes.driver.optimizer_state import OptimizerState, held_bytes, with_room_for  # type: ignore[import-not-found, unused-ignore]
 from distir.runtime.local import is_in_job, this_machine
 from distir.runtime.session import next_seed
 
@@ -87,9 +91,17 @@ class _Progress:
     loss_scale: float
     good_updates: int = 0
 
+    def rescale(self, is_finite: bool) -> None:
+        """Halve the loss scale after an overflow, and double it after many updates without one."""
+        self.good_updates = self.good_updates + 1 if is_finite else 0
+        if not is_finite:
+            self.loss_scale /= 2
+        elif self.good_updates == _SCALE_PATIENCE:
+            self.loss_scale, self.good_updates = self.loss_scale * 2, 0
+
 
 class Step:
-    """Call it with a batch to train on it, and get the loss. Under MPI every process makes the same calls."""
+    """A training step, which takes a batch and gives its loss. Under MPI all processes make the same calls."""
 
     def __init__(
         self,
@@ -104,23 +116,16 @@ class Step:
         self._progress = _Progress(0, next_seed(seed), _FIRST_SCALE if self._scales else 1.0)
         is_split = accumulate > 1 or self._scales
         traced = training.accumulation(accumulate) if is_split else training.step()
-        inputs = traced.main.inputs()
-        self._sums = [name for name in inputs if is_split and name.endswith(GRADIENT)]
-        update = training.update([name.removesuffix(GRADIENT) for name in self._sums]) if is_split else traced
-        updated = update.main.inputs()
-        # A sum lies as its parameter does, and the optimizer's state may be the update's alone.
-        sums = {key + GRADIENT: each for key, each in shard.items() if _matches(key + GRADIENT, self._sums)}
-        later = {
-            key: each for key, each in shard.items() if _matches(key, updated) and not _matches(key, inputs)
-        }
-        first = sums | {key: each for key, each in shard.items() if key not in later}
-        self.plan: Plan = partition(annotate(write(traced.main), mesh, first), **options)
+        self._sums = [name for name in traced.main.inputs() if is_split and name.endswith(GRADIENT)]
+        self.plan: Plan
         """The plan of a call. Where it only accumulates, the update has a plan of its own."""
-        plan = self.plan
         if is_split:
-            layouts = {name: port.layout for name, port in plan.manifest.inputs.items() if name in updated}
-            plan = planned_beside(update.main, later | layouts, plan)
-        self._updater = started(plan, update, seed)
+            update = training.update([name.removesuffix(GRADIENT) for name in self._sums])
+            self.plan, update_plan = _planned_apart(traced, update, self._sums, mesh, shard, options)
+            self._updater = started(update_plan, update, seed)
+        else:
+            self.plan = partition(annotate(write(traced.main), mesh, shard), **options)
+            self._updater = started(self.plan, traced, seed)
         self._session = session_of(self.plan) if is_split else self._updater
         self._summed = 0
         self._shared = list(tensors_of(training.layer)) if is_split else []
@@ -140,7 +145,7 @@ class Step:
     def rows(self) -> slice:
         """The rows of the batch that this process reads."""
         ports = [self.plan.manifest.inputs[name] for name in self._training.batch]
-        sizes = {port.tensor.shape[:1] for port in ports}
+        sizes = {tensor.shape[:1] for tensor, _ in ports}
         if len(sizes) > 1 or sizes & {(), (DYNAMIC,)}:
             raise RunError("only a batch whose inputs all have one static number of rows can be fed by rows")
         spans = [
@@ -159,9 +164,10 @@ class Step:
         feeds |= {name: n for name, n in numbers.items() if name in session.manifest.inputs}
         outputs = session(feeds, seed=progress.seed, everywhere=True)
         progress.calls, progress.seed = progress.calls + 1, next_seed(progress.seed)
-        self._summed += bool(self._sums)
-        if self._summed == self._accumulate:
-            self._update(bool(outputs[FINITE]), numbers[LEARNING_RATE])
+        if self._sums:
+            self._summed += 1
+            if self._summed == self._accumulate:
+                self._update(bool(outputs[FINITE]), numbers[LEARNING_RATE])
         return float(outputs[LOSS].item())
 
     def _whole(self, name: str, array: Any) -> Any:
@@ -174,7 +180,7 @@ class Step:
         return _Rows(np.asarray(array), rows.start, tensor.shape[0]) if is_own else array
 
     def _update(self, is_finite: bool, rate: float) -> None:
-        progress, updater, held = self._progress, self._updater, self._session.held
+        updater, held = self._updater, self._session.held
         updater.hold(held, self._shared)
         if is_finite or not self._scales:
             feeds = {
@@ -184,8 +190,7 @@ class Step:
                 feeds[rank][LEARNING_RATE] = np.array(rate, np.float64)
             updater.run_shards(feeds)
         if self._scales:
-            progress.good_updates = (progress.good_updates + 1) % _SCALE_PATIENCE if is_finite else 0
-            progress.loss_scale *= 0.5 if not is_finite else 1 if progress.good_updates else 2
+            self._progress.rescale(is_finite)
         self._restart()
 
     def _restart(self) -> None:
@@ -244,6 +249,36 @@ class _Rows(Stored):
     def __getitem__(self, index: Any) -> Array:
         first, *rest = index
         return self.load()[(slice(first.start - self._start, first.stop - self._start), *rest)]
+
+
+def _planned_apart(
+    accumulation: Traced,
+    update: Traced,
+    sums: Sequence[str],
+    mesh: Mesh | None,
+    shard: Mapping[str, LayoutLike],
+    options: Mapping[str, Any],
+) -> tuple[Plan, Plan]:
+    """The plans of a call that only accumulates, and of the update. The first leaves room for the state."""
+    inputs, updated = accumulation.main.inputs(), update.main.inputs()
+    state = [name for name in updated if name not in inputs and name != LEARNING_RATE]
+    # A sum lies as its parameter does, and the optimizer's state is the update's alone.
+    first = {key + GRADIENT: each for key, each in shard.items() if _matches(key + GRADIENT, sums)}
+    later = {key: each for key, each in shard.items() if _matches(key, updated) and not _matches(key, inputs)}
+    first |= {key: each for key, each in shard.items() if key not in later}
+
+    def within(bound: int | None) -> Plan:
+        return partition(annotate(write(accumulation.main), mesh, first), **{**options, "memory": bound})
+
+    @lru_cache(maxsize=1)
+    def update_for(plan: Plan) -> Plan:
+        layouts = {name: each.layout for name, each in plan.manifest.inputs.items() if name in updated}
+        return planned_beside(update.main, later | layouts, plan)
+
+    least = sum(port(updated[name]).tensor.nbytes for name in state) // mesh.size if mesh else 0
+    room = OptimizerState(least, lambda plan: held_bytes(update_for(plan), state))
+    plan = with_room_for(room, within, options)
+    return plan, update_for(plan)
 
 
 def _matches(pattern: str, names: Iterable[str]) -> bool:

@@ -13,7 +13,7 @@ from distir.torch.internals import pytree
 
 
 class Arguments:
-    """Calls with one `key` differ only in the elements of their `tensors`."""
+    """The arguments of one call. Calls with one `key` differ only in the elements of their `tensors`."""
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._nest = tuple(args), dict(kwargs)

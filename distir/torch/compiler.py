@@ -15,20 +15,19 @@ from distir.formats.cluster import load_cluster
 from distir.graph.nodes import port
 from distir.passes import partition
 from distir.passes.annotate import annotate_graph, match_names  # type: ignore[import-not-found, unused-ignore]
+from distir.passes.driver.optimizer_state import OptimizerState, held_bytes  # type: ignore[import-not-found, unused-ignore]
 from distir.runtime.local import this_machine
 from distir.torch.arguments import Arguments
 from distir.torch.capture.joint import Capture, Mode, capture
 from distir.torch.costs import measured
 from distir.torch.layouts import own_placements
-from distir.torch.memory import OptimizerState
 from distir.torch.program import Program, digest
-from distir.torch.schemas import type_of
-from distir.torch.state import held_by
+from distir.torch.state import Held, held_by
 from distir.torch.team import Team
 
 
 class Compiler:
-    """The user's placements and options. The first program settles how parameters and buffers lie."""
+    """Makes the program of each kind of call. The first program settles how parameters and buffers lie."""
 
     def __init__(
         self, team: Team, shard: Mapping[str, Any], optimizer_states: int, options: Mapping[str, Any]
@@ -74,10 +73,19 @@ class Compiler:
         held = held_by(module)
         names = captured.program.inputs() if like else held
         pinned = {name: source.homes[name].layout for name in names if name in source.homes} if source else {}
-        trained = {name: type_of(each.tensor) for name, each in held.items() if each.tensor.requires_grad}
-        program = Program(captured, self.options, pinned, OptimizerState(trained, self._states), self.team)
+        program = Program(captured, self.options, pinned, self.team, self._optimizer_state(held))
         self._first = self._first or program
         return program
+
+    def _optimizer_state(self, held: Mapping[str, Held]) -> OptimizerState:
+        """Torch's optimizers make their state in the dtype and the placements of each parameter."""
+        trained = {name: each.tensor for name, each in held.items() if each.tensor.requires_grad}
+        total = sum(x.numel() * x.element_size() for x in trained.values())
+        return OptimizerState(
+            self._states * total // self.team.mesh.size,
+            lambda plan: self._states * held_bytes(plan, trained),
+            f" (optimizer_states={self._states})",
+        )
 
     def _placements(
         self, module: nn.Module, arguments: Mapping[str, Tensor], captured: Capture

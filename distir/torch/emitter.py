@@ -26,9 +26,9 @@ aten: Any = torch.ops.aten
 
 
 class Emitter(internals.TorchDispatchMode):
-    """A tensor on the meta device stands for a node of `graph`, and any other is a constant.
+    """A writer of one `graph`. As a dispatch mode, it appends the ops that a kernel calls.
 
-    As a dispatch mode, it appends the ops that a kernel calls.
+    A tensor on the meta device stands for a node of the graph, and any other is a constant.
     """
 
     def __init__(self, device: torch.device, group_name: Callable[[Sequence[int]], str]) -> None:
@@ -43,10 +43,9 @@ class Emitter(internals.TorchDispatchMode):
     def input(self, name: str, like: Tensor) -> Tensor:
         """The tensor for a placeholder, whose `meta` has its name."""
         if name not in self._inputs:
-            self._inputs[name] = self._bind(
-                like, node := self.graph.placeholder(f"input_{len(self._inputs)}")
-            )
+            node = self.graph.placeholder(f"input_{len(self._inputs)}")
             node.meta["name"] = name
+            self._inputs[name] = self._bind(like, node)
         return self._inputs[name]
 
     def node_of(self, tensor: Tensor) -> fx.Node:
@@ -120,10 +119,10 @@ class Emitter(internals.TorchDispatchMode):
                     f"torch cannot run {node.name} on a rank: {cause}", node.location
                 ) from error
 
-    def finish_sends(self, but: int = 0) -> None:
-        """Wait for the messages that were sent without waiting, but for so many of the latest."""
+    def finish_sends(self, spared: int = 0) -> None:
+        """Wait for the sends that are in flight, except for the `spared` latest ones."""
         with self:
-            while len(self._sends) > but:
+            while len(self._sends) > spared:
                 wait(self._sends.popleft())
 
     def _emit(self, node: Node) -> None:

@@ -20,8 +20,9 @@ CUT = "cut"
 
 @dataclass
 class Graphs:
-    """`forward` takes the shards of `inputs`, and gives those of the outputs and then what it saves.
+    """The two graphs of a rank.
 
+    `forward` takes the shards of `inputs`, and gives those of the outputs and then what it saves.
     `backward` takes one list, of what was saved and the tangents. It empties that, so that each tensor is
     freed after its last use.
     """

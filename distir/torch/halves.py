@@ -52,10 +52,8 @@ class RankProgram:
         if self.scaled or not ends.tangents:
             self.forward, self.backward = self._lowered(scheduled, scheduled.nodes), []
         elif has_loop:
-            self.forward, self.backward = (
-                self._lowered(scheduled, first),
-                self._lowered(scheduled, scheduled.nodes),
-            )
+            self.forward = self._lowered(scheduled, first)
+            self.backward = self._lowered(scheduled, scheduled.nodes)
         else:
             nodes = self._lowered(scheduled, first + rest)
             cut = next(at for at, node in enumerate(nodes) if _input_name(node) in ends.tangents)

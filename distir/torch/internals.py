@@ -110,7 +110,7 @@ def distributed(shard: Tensor, spec: DTensorSpec) -> DTensor:
 
 
 def local(tensor: DTensor) -> Tensor:
-    """`to_local`, likewise."""
+    """`DTensor.to_local`, without its autograd function."""
     return tensor._local_tensor
 
 
@@ -124,9 +124,8 @@ def faking() -> Iterator[None]:
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True))
         stack.enter_context(patch.object(torch.nn.init, "_no_grad_trunc_normal_", _truncated_normal))
-        while hooks := torch._C._autograd._top_saved_tensors_default_hooks(
-            True
-        ):  # the caller's, for real ones
+        # The caller's hooks for saved tensors expect real ones.
+        while hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
             torch._C._autograd._pop_saved_tensors_default_hooks()
             stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
         # These would choose kernels that only some devices have, and that no rule covers.

@@ -22,7 +22,7 @@ from distir.torch.compiler import Compiler
 from distir.torch.graphs import Graphs
 from distir.torch.layouts import Home
 from distir.torch.program import Program
-from distir.torch.state import held_by, loose_tensors
+from distir.torch.state import Settings, held_by, loose_tensors
 from distir.torch.team import Team
 
 MOST_PROGRAMS = 64
@@ -76,12 +76,7 @@ class ParallelModule(nn.Module):
         vars(self)["original"] = inner = _with_tensors(module, first, self.team)
         internals.share_contents(self, inner)
         self._held = held_by(inner)
-        self._settings = [
-            (table, key)
-            for table in map(vars, inner.modules())
-            for key, setting in table.items()
-            if isinstance(setting, bool | int | float | str)
-        ]
+        self._settings = Settings(inner)
         self._compile: Callable[[Any], Any] | None = None
         self._calls: dict[Hashable, autograd.Call] = {}
         self._first = self._latest = first
@@ -94,7 +89,7 @@ class ParallelModule(nn.Module):
 
     @property
     def graphs(self) -> Graphs:
-        """This rank's `forward` and `backward` graphs, likewise."""
+        """This rank's `forward` and `backward` graphs for that call."""
         return self._latest.graphs
 
     def to_module(self) -> ModuleOp:
@@ -125,10 +120,9 @@ class ParallelModule(nn.Module):
         return Mode(torch.is_grad_enabled(), autocast)
 
     def _key(self, arguments: Arguments, mode: Mode) -> Hashable:
-        """All that a capture depends on. The settings are such as `training`, or a dropout's rate."""
+        """All that a capture depends on."""
         tensors = [held.tensor for held in self._held.values()]
-        settings = tuple([table.get(key) for table, key in self._settings])
-        return arguments.key, mode, settings, tuple([(x.requires_grad, x.dtype) for x in tensors])
+        return arguments.key, mode, self._settings.key(), tuple([(x.requires_grad, x.dtype) for x in tensors])
 
     def _planned(self, arguments: Arguments, mode: Mode, like: Program | None = None) -> Program:
         program = self._compiler.program(self.original, arguments, mode, like)

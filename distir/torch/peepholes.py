@@ -10,31 +10,19 @@ import torch
 from torch import fx
 
 from distir.torch.internals import collectives
+from distir.torch.schemas import op_named
 
 aten: Any = torch.ops.aten
 
 _ADD, _MUL, _EXPAND = aten.add.Tensor, aten.mul.Tensor, aten.expand.default
 _SCALINGS = (_MUL, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
+_WITH_IN_PLACE_FORMS = """
+    add.Tensor sub.Tensor mul.Tensor mul.Scalar div.Tensor div.Scalar addcmul.default neg.default exp.default
+    rsqrt.default relu.default tanh.default masked_fill.Scalar
+"""
 _IN_PLACE = {
-    getattr(getattr(aten, name), overload): getattr(getattr(aten, f"{name}_"), overload)
-    for name, overload in (
-        word.split(".")
-        for word in [
-            "add.Tensor",
-            "sub.Tensor",
-            "mul.Tensor",
-            "mul.Scalar",
-            "div.Tensor",
-            "div.Scalar",
-            "addcmul.default",
-            "neg.default",
-            "exp.default",
-            "rsqrt.default",
-            "relu.default",
-            "tanh.default",
-            "masked_fill.Scalar",
-        ]
-    )
+    op_named(f"aten.{name}"): op_named(f"aten.{name.replace('.', '_.')}")
+    for name in _WITH_IN_PLACE_FORMS.split()
 }
 _FRESH = {*_IN_PLACE, *_IN_PLACE.values(), aten.mm.default, aten.addmm.default, aten.bmm.default}
 _FRESH |= {aten.cat.default, aten.mean.dim, aten.sum.dim_IntList, aten.pow.Tensor_Scalar}

@@ -13,17 +13,17 @@ from distir.graph.nodes import INPUT_NAMES, PARAMETER, RESHARD, SHADOW_OUTPUT, B
 from distir.layout import Layout, Mesh
 from distir.passes import Plan, partition
 from distir.passes.box import BoxPass  # type: ignore[import-not-found, unused-ignore]
+from distir.passes.driver.optimizer_state import OptimizerState, with_room_for  # type: ignore[import-not-found, unused-ignore]
 from distir.passes.options import cost_settings  # type: ignore[import-not-found, unused-ignore]
 from distir.torch.layouts import home_of
-from distir.torch.memory import OptimizerState, fitted
 from distir.torch.team import Team
 
 
 class SharedPlan:
     """The plan of an annotated program. Every rank reads its `scheduled` form from the same text.
 
-    In that form all inputs and outputs lie as DTensors on the team's mesh can. `pinned` has the layouts of
-    those for which the choice is made, and `alike` names for some the other that they must lie as.
+    In that form, each input and output has a layout that a DTensor on the team's mesh can have. `pinned`
+    fixes the layouts of some, and `alike` gives others the layout of another, as a tangent has its output's.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class SharedPlan:
         def texts() -> str:
             if not team.leads:
                 return ""
-            self._own = plan = fitted(within, options, state, team.mesh)
+            self._own = plan = with_room_for(state, within, options)
             propagated = replace(
                 plan.propagated, settings={**plan.propagated.settings, **cost_settings(plan.cost)}
             )

@@ -11,14 +11,16 @@ from torch import Tensor
 from distir.errors import RunError
 from distir.graph.nodes import Block, leaves, port
 from distir.layout import Layout
+from distir.passes.driver.optimizer_state import OptimizerState  # type: ignore[import-not-found, unused-ignore]
 from distir.torch import internals
 from distir.torch.capture.joint import Capture
 from distir.torch.emitter import SEED
 from distir.torch.halves import Ends, RankProgram
 from distir.torch.layouts import Home
-from distir.torch.memory import OptimizerState
 from distir.torch.planning import SharedPlan
 from distir.torch.team import Team
+
+_NO_STATE = OptimizerState(0, lambda _: 0)
 
 
 class FallbackWarning(UserWarning):
@@ -33,8 +35,8 @@ class Program:
         captured: Capture,
         options: Mapping[str, Any],
         pinned: Mapping[str, Layout],
-        state: OptimizerState,
         team: Team,
+        state: OptimizerState = _NO_STATE,
     ) -> None:
         self.captured, self._team = captured, team
         alike = {tangent: name for name, tangent in captured.tangents.items()}
@@ -69,7 +71,10 @@ class Program:
         self._forward, self._backward = (compiler(each) if compiler else each.forward for each in graphs)
 
     def shards(self, tensors: Mapping[str, Tensor], keeps: bool = True) -> dict[str, Tensor]:
-        """What `forward` needs of some inputs. If it `keeps` them, it copies those to be overwritten."""
+        """The rank's shards of some inputs, and the seed.
+
+        With `keeps`, inputs that the call overwrites are copied, since the backward pass may read them.
+        """
         shards = {name: self.homes[name].shard(tensor) for name, tensor in tensors.items()}
         for name in self.captured.updates if keeps else ():
             shards[name] = shards[name].clone()

@@ -74,10 +74,8 @@ class Team:
             kind = next(each.__name__ for each in type(error).__mro__ if each.__module__ == errors.__name__)
             failure, said = error, {"kind": kind, "cause": error.cause, "at": error.location}
         except Exception as error:
-            failure, said = (
-                error,
-                {"kind": "RunError", "cause": f"{type(error).__name__}: {error}", "at": None},
-            )
+            failure = error
+            said = {"kind": "RunError", "cause": f"{type(error).__name__}: {error}", "at": None}
         heard = dict(zip(self.mesh.ids, map(json.loads, self.gathered(json.dumps(said)))))
         if failure:
             raise failure

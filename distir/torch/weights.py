@@ -14,11 +14,10 @@ from torch.distributed.tensor import DTensor
 
 from distir.arguments import unexpected
 from distir.errors import CompileError, FormatError
-from distir.graph.nodes import SHADOW_OUTPUT, Node, pruned
+from distir.graph.nodes import PARAMETER, SHADOW_OUTPUT, Node, pruned
 from distir.passes.annotate import annotate_graph  # type: ignore[import-not-found, unused-ignore]
 from distir.torch import internals
 from distir.torch.capture.joint import Capture, Mode, capture
-from distir.torch.memory import OptimizerState
 from distir.torch.module import ParallelModule
 from distir.torch.program import Program, digest
 from distir.torch.state import Held, held_by
@@ -69,24 +68,23 @@ def _initialize(
         ]:
             raise CompileError(f"nothing gives {_listed(unset)} a value")
         captured.program.nodes = pruned(
-            captured.program.nodes, (), lambda node: _is_spare(node, captured.updates)
+            captured.program.nodes, (), lambda node: _is_removable(node, captured.updates)
         )
         annotate_graph(captured.program, team.mesh, layouts)
         return captured
 
     captured = team.together(annotated, lambda each: digest(each.program))
-    program = Program(captured, {}, layouts, OptimizerState({}, 0), team)
+    program = Program(captured, {}, layouts, team)
     shards = program.shards({name: held.tensor for name, held in held_by(model).items()}, keeps=False)
     _, made, _ = team.together(lambda: program.forward(shards))
     _fill(model, dict(zip(program.captured.updates, made)))
 
 
-def _is_spare(node: Node, wanted: Collection[str]) -> bool:
-    return (
-        node.attrs["output_name"] not in wanted
-        if node.name == SHADOW_OUTPUT
-        else "parameter_name" not in node.attrs
-    )
+def _is_removable(node: Node, wanted: Collection[str]) -> bool:
+    """All parameters stay in the program, and so do the outputs that are wanted."""
+    if node.name == SHADOW_OUTPUT:
+        return node.attrs["output_name"] not in wanted
+    return node.name != PARAMETER
 
 
 def _listed(names: list[str]) -> str:

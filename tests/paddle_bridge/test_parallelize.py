@@ -252,3 +252,18 @@ def job(folder):
 
 if __name__ == "__main__":
     job(Path(sys.argv[1]))
+
+
+def test_a_step_that_accumulates_leaves_room_for_the_optimizers_state():
+    net = Stack()
+    optimizer, moments = optimizers.Adam(parameters=net.parameters()), 2 * 4 * (30 * 30 + 30) * 4
+
+    def peak(**options):
+        given = {"batch": batch(0, 64), "shard": {"x": "S[0]"}, "accumulate": 2}
+        with distir.paddle.parallelize(net, LOSS, optimizer, "dp=2", **given, **options) as step:
+            return step.plan.report.peak_bytes
+
+    unbounded = peak()
+    assert peak(memory=unbounded) + moments <= unbounded
+    with pytest.raises(DistirError, match="optimizer's state takes"):
+        peak(memory=2 * moments)  # the weights and their sums take as much as the moments

@@ -283,3 +283,38 @@ def test_split_norms_in_bfloat16_are_as_accurate_as_on_one_device(layout):
         norm.zero_grad()
         for ours, theirs, truth in zip(split, one, results(norm.double(), torch.float64)):
             assert (ours - truth).norm() <= 1.25 * (theirs - truth).norm() + 2**-9 * truth.norm(), norm
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.terms, self.table = None, [1.0, 2.0], torch.arange(4.0)
+
+    def forward(self, x):
+        return x * (self.gain or 1) * self.table + sum(self.terms)
+
+
+@on_ranks
+def test_a_change_of_a_plain_attribute_is_seen():
+    one, x = Scaled(), torch.randn(3, 4)
+    many = parallel(one, x)
+    for change in (
+        lambda model: setattr(model, "gain", 3.0),
+        lambda model: model.terms.append(4.0),
+        lambda model: model.table.neg_(),
+        lambda model: setattr(model, "table", torch.ones(4)),
+    ):
+        change(one)
+        change(many)
+        assert_close(many(x), one(x))
+    graphs = many.graphs
+    many(x)
+    assert many.graphs is graphs
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@on_ranks
+def test_a_uniform_draw_is_never_rounded_up_to_one(dtype):
+    x = torch.zeros(256, 256, dtype=getattr(torch, dtype))
+    for draw in torch.rand_like, lambda x: torch.rand(x.shape, dtype=x.dtype):
+        assert 0.99 < whole(parallel(Function(draw), x)(x)).max() < 1

@@ -137,11 +137,8 @@ def _expand_backward(grad: Traced, x: Traced, weight: Traced, **attrs: Any) -> t
 
 def _local_groups(weight: int) -> Any:
     def localize(whole: Call, local: Call) -> Changes:
-        groups, (own, *_), (filters, *_) = (
-            whole.attrs["groups"],
-            local.tensor(weight).shape,
-            whole.tensor(weight).shape,
-        )
+        groups = whole.attrs["groups"]
+        own, filters = local.tensor(weight).shape[0], whole.tensor(weight).shape[0]
         changes: dict[str | int, Any] = {} if groups == 1 else {"groups": groups * own // filters}
         return changes | ({"bias_sizes": local.tensor(0).shape[1:2]} if "bias_sizes" in whole.attrs else {})
 

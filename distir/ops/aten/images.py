@@ -62,10 +62,8 @@ def _sampling(
 ) -> Like:
     if interpolation_mode > 1:
         raise NoRule("the sampling is bicubic")
-    mode, padding = (
-        ("bilinear", "nearest")[interpolation_mode],
-        ("zeros", "border", "reflection")[padding_mode],
-    )
+    mode = ("bilinear", "nearest")[interpolation_mode]
+    padding = ("zeros", "border", "reflection")[padding_mode]
     return Like(name, *tensors, mode=mode, padding_mode=padding, align_corners=align_corners)
 
 

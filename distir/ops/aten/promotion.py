@@ -14,7 +14,12 @@ _OF_SCALAR = {bool: "bool", int: "int64", float: DEFAULT_FLOAT, complex: "comple
 
 
 def _category(dtype: str) -> int:
-    return 3 if "complex" in dtype else 2 if "float" in dtype else 0 if dtype == "bool" else 1
+    """Torch's order of the kinds of dtype: booleans, integers, floats and complex numbers."""
+    if "complex" in dtype:
+        return 3
+    if "float" in dtype:
+        return 2
+    return 0 if dtype == "bool" else 1
 
 
 def _promoted(first: str, second: str) -> str:

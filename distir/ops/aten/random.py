@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from distir.graph.nodes import leaves
-from distir.ops.aten.entries import define_op
+from distir.ops.aten.entries import define_op, dtype_of
 from distir.ops.aten.promotion import DEFAULT_FLOAT
 from distir.ops.builder import NodeBuilder
 from distir.ops.domains import FRACTION, Domain
@@ -18,6 +18,8 @@ from distir.ops.tracing import Term, Traced, apply, positions
 
 SEEDS = ("salt", "run_seed", "call_index")
 """The attributes from which an op's key is made."""
+_BELOW_ONE = {"bfloat16": 1 - 2.0**-8, "float16": 1 - 2.0**-11}
+"""The greatest uniform draw in the dtypes that would round a larger one to 1."""
 
 
 def draw(like: Term, attrs: Mapping[str, Any], distribution: str = "uniform", dtype: Any = "float32") -> Term:
@@ -65,6 +67,8 @@ def _real(x: Term, attrs: Mapping[str, Any]) -> str:
 
 def _uniform(x: Term, **attrs: Any) -> Term:
     low, high, share = attrs.get("from", 0), attrs.get("to", 1), draw(x, attrs, dtype=_real(x, attrs))
+    if highest := _BELOW_ONE.get(attrs.get("dtype", dtype_of(x))):
+        share = np.minimum(share, highest)
     return share if (low, high) == (0, 1) else share * float(high - low) + float(low)
 
 

@@ -10,7 +10,7 @@ from distir.planning.splice import Run
 
 
 class _SplitScan(SplitScan):
-    """One whose ranks run torch's op. That is never exclusive, so the carries are shifted by a row."""
+    """A split scan whose ranks run torch's op. That has no exclusive form, so carries are shifted a row."""
 
     def _scanned(self, x: Traced, exclusive: bool, counts: dict[int, int]) -> Term:
         totals, n = self._each(f"aten.{self._scan.op}", [x], {"dim": self._dim}, counts), x.shape[self._dim]

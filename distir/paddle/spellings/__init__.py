@@ -139,11 +139,8 @@ class _Speller:
 
     def _key(self, node: Node, builder: NodeBuilder, in_loop: bool) -> Value:
         """A key from the op's own seed is a constant, and any other an input."""
-        seed, attrs = (
-            node.operands[0],
-            {key: node.attrs[key] for key in node.attrs.keys() & {"seed", "fix_seed"}},
-        )
-        if isinstance(seed, Value):
+        attrs = {key: node.attrs[key] for key in node.attrs.keys() & {"seed", "fix_seed"}}
+        if isinstance(seed := node.operands[0], Value):
             if seed.tensor.value is None:
                 raise ValueError("its seed is known only at run time")
             attrs = {"seed": int(seed.tensor.value[0]), "fix_seed": True}

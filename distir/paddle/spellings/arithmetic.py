@@ -161,27 +161,19 @@ def _attention(b: NodeBuilder, *operands: Any, dropout: float = 0.0) -> tuple[Va
 
 def _attention_slopes(b: NodeBuilder, *operands: Any, dropout: float = 0.0) -> tuple[Value, Value]:
     own, (v, key, peaks, grad) = _Attention(b, *operands[:5]), operands[5:]
-    powers, through = (
-        own.powers(peaks),
-        own.thinned(own.swapped(grad) @ _transposed(own.shared(v)), key, dropout),
-    )
+    powers = own.powers(peaks)
+    through = own.thinned(own.swapped(grad) @ _transposed(own.shared(v)), key, dropout)
     return own.swapped(powers.sum((3,), True)).value, own.swapped((powers * through).sum((3,), True)).value
 
 
 def _attention_grad(b: NodeBuilder, *operands: Any, dropout: float = 0.0) -> tuple[Value, Value, Value]:
-    own, (q, k), (v, key, peaks, totals, slopes, grad) = (
-        _Attention(b, *operands[:5]),
-        operands[:2],
-        operands[5:],
-    )
+    own, (q, k) = _Attention(b, *operands[:5]), operands[:2]
+    v, key, peaks, totals, slopes, grad = operands[5:]
     powers, seed = own.powers(peaks), own.swapped(grad)
     weights = powers / divisor(own.swapped(totals) if totals else powers.sum((3,), True))
     through = own.thinned(seed @ _transposed(own.shared(v)), key, dropout)
-    through = (
-        (through - (own.swapped(slopes) if slopes else (weights * through).sum((3,), True)))
-        * weights
-        * own.scale
-    )
+    mean = own.swapped(slopes) if slopes else (weights * through).sum((3,), True)
+    through = (through - mean) * weights * own.scale
     return (
         own.onto(q, through @ own.shared(k)),
         own.onto(k, _transposed(through) @ own.swapped(q)),

@@ -129,11 +129,8 @@ def _put(
     for dim in at.dims:
         x = joined(b, x, dim, [x, (1, 0)])
     lines = at.redirected(b, [scalar(b, sizes[dim]) for dim in at.dims])
-    roomy = (
-        range(0)
-        if mode == POINTS
-        else range(0 if at.is_along else at.first, at.here.ndim + (0 if at.is_along else at.first))
-    )
+    first = 0 if at.is_along else at.first
+    roomy = range(0) if mode == POINTS else range(first, first + at.here.ndim)
     updates = _fitted(b, cast(b, updates, x.dtype), _read(b, x, at, lines), roomy)
     if at.is_along:
         x = b.op(

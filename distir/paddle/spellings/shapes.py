@@ -79,13 +79,9 @@ def joined(b: NodeBuilder, x: Value, dim: int, pieces: Sequence[Value | tuple[Si
         for piece in pieces
         if isinstance(piece, Value) or piece[0] != 0
     ]
-    return (
-        parts[0]
-        if len(parts) == 1
-        else b.op("prim.concat", parts, axis=dim)
-        if parts
-        else cut(b, x, dim, 0, 0)
-    )
+    if not parts:
+        return cut(b, x, dim, 0, 0)
+    return parts[0] if len(parts) == 1 else b.op("prim.concat", parts, axis=dim)
 
 
 def constant(b: NodeBuilder, array: NDArray[Any], dtype: str = "int64") -> Value:

@@ -33,13 +33,9 @@ def signature(node: Node) -> str:
     """The key under which a node's attribute kinds are kept: its name and its dtypes."""
 
     def spell(slot: Slot) -> str:
-        return (
-            slot.dtype
-            if isinstance(slot, Value)
-            else ""
-            if slot is None
-            else f"[{','.join(map(spell, slot))}]"
-        )
+        if isinstance(slot, Value):
+            return slot.dtype
+        return "" if slot is None else f"[{','.join(map(spell, slot))}]"
 
     return _signature(node.name, map(spell, node.operands), map(spell, node.results))
 

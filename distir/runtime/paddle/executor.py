@@ -153,9 +153,7 @@ def write_program(
         writer.node(node, attributes)
     columns = count()
     for at, value in enumerate(outputs):
-        if (
-            value in kept
-        ):  # this copies nothing unless the kernel has left its room, whose memory `out` shares
+        if value in kept:  # `out` is the room's memory, so this copies only if the kernel left the room
             writer.add(_COPY_INTO, [writer.numbers[value], writer.data(f"out{at}", value)], [value])
         else:
             about = {"name": write_value(f"out{at}", STRING), "col": write_value(next(columns), "0.a_i32")}
@@ -222,10 +220,8 @@ class _Executor:
         feeds |= {f"{word}{at}": room for at, room in rooms.items() for word in ("room", "out")}
         with self._lock:
             for name, array in feeds.items():
-                tensor, bits = (
-                    core.DenseTensor(),
-                    array.view(np.uint16) if name_of(array.dtype) == "bfloat16" else array,
-                )
+                tensor = core.DenseTensor()
+                bits = array.view(np.uint16) if name_of(array.dtype) == "bfloat16" else array
                 tensor.set(bits, core.CPUPlace(), array.size >= _FEW_ELEMENTS and array.flags.aligned)
                 core.set_feed_variable(self._scope, tensor, name, 0)
             with _with_flags(core):

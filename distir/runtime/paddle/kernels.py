@@ -133,8 +133,11 @@ def _paddle_attributes(node: Node, paddle: _Paddle) -> dict[str, Record] | None:
 
 
 def _is_left_to(own: OpDef, node: Node, known: Mapping[str, str]) -> bool:
-    """Constants and empty shards; half precision, for which Paddle has few CPU kernels; and ops that
-    distir has told more than Paddle's would understand, such as how to draw random numbers alike."""
+    """Whether distir's own kernel is to run a node.
+
+    It runs constants and empty shards; half precision, for which Paddle has few CPU kernels; and ops with
+    attributes that Paddle's lack, such as those that make replicas draw the same random numbers.
+    """
     tensors = [
         value.tensor for value in leaves([*node.operands, *node.results[:1]]) if value.tensor.value is None
     ]

@@ -1,6 +1,6 @@
 """Captures a call of a module, and its backward pass, as one program.
 
-A state output lies as the input of its name does. So that is what a gradient is, and a buffer's new value.
+Gradients and the new values of buffers are state outputs, since those get the layouts of their inputs.
 """
 
 import traceback
@@ -67,7 +67,8 @@ def capture(
         with internals.without_modes(), torch.inference_mode(False), _restored(module), internals.faking():
             return _Tracer(recorder, held, mode).run(module, call, arguments)
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        first_line, _, _ = str(error).strip().partition("\n")
+        cause = f"{type(error).__name__}: {first_line}"
         if isinstance(error, DistirError):
             cause = error.cause
         elif isinstance(error, internals.DATA_DEPENDENT):

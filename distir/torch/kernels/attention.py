@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from distir.torch.capture.attention import BACKWARD, FORWARD
-from distir.torch.kernels.prim import aten
+from distir.torch.kernels.prim import aten, widened
 from distir.torch.kernels.table import Site, kernel
 from distir.torch.schemas import torch_dtype
 
@@ -16,7 +16,7 @@ _ALIGNMENT, _ROWS = 16, 32
 
 
 def _backend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, site: Site) -> str:
-    """All kernels give the logarithms of the sums, so the backward pass is free to use another."""
+    """The kernel to run. All give the logarithms of the sums, so the backward pass may use another."""
     if not (q.numel() and k.numel() and v.numel()):  # which kills the process in the CPU's kernel
         return "plain"
     if site.device.type == "cpu":
@@ -71,12 +71,8 @@ def _additive(mask: Tensor | None, q: Tensor) -> Tensor | None:
     return None if mask is None else mask.reshape(*[1] * (4 - mask.ndim), *mask.shape)
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def _scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float, site: Site) -> Tensor:
-    scores = (_wide(q) * scale) @ _repeated(_wide(k), q.shape[1]).transpose(2, 3)
+    scores = (widened(q) * scale) @ _repeated(widened(k), q.shape[1]).transpose(2, 3)
     if causal:
         later = torch.ones(scores.shape[2:], dtype=torch.bool, device=site.device).triu(1)
         scores = scores.masked_fill(later, -math.inf)
@@ -110,7 +106,7 @@ def _forward(
     scores = _scores(q, k, mask, is_causal, scale, site)
     sums = scores.logsumexp(3)
     sums = sums.masked_fill(sums == -math.inf, 0)  # a query that sees no key attends to none
-    return ((scores - sums.unsqueeze(3)).exp() @ _repeated(_wide(v), q.shape[1])).to(q.dtype), sums
+    return ((scores - sums.unsqueeze(3)).exp() @ _repeated(widened(v), q.shape[1])).to(q.dtype), sums
 
 
 @kernel(BACKWARD)
@@ -125,18 +121,10 @@ def _backward(
             return run(*_dense(grad, q, k, v, out), sums, 0.0, is_causal, attn_mask=mask, scale=scale)
         case "flash":
             state = [q.new_zeros(shape, dtype=torch.uint64) for shape in ((2,), ())]
-            given = (
-                *_dense(grad, q, k, v, out),
-                aten.contiguous(sums),
-                None,
-                None,
-                q.shape[2],
-                k.shape[2],
-                0.0,
-                is_causal,
-                *state,
-            )
-            return aten._scaled_dot_product_flash_attention_backward(*given, scale=scale)
+            return aten._scaled_dot_product_flash_attention_backward(
+                *_dense(grad, q, k, v, out), aten.contiguous(sums), None, None, q.shape[2], k.shape[2],
+                0.0, is_causal, *state, scale=scale,
+            )  # fmt: skip
         case "efficient":
             state = [q.new_zeros((), dtype=torch.int64)] * 2
             sums = torch.constant_pad_nd(sums, (0, -q.shape[2] % _ROWS), math.inf)
@@ -147,12 +135,12 @@ def _backward(
             )  # fmt: skip
             return dq, _unrepeated(dk, k), _unrepeated(dv, v)
     # A mask of the lowest finite number swallows the sums, so the weights are worked out anew.
-    weights, grad = aten._safe_softmax(_scores(q, k, mask, is_causal, scale, site), 3), _wide(grad)
-    through = grad @ _repeated(_wide(v), heads).transpose(2, 3)
+    weights, grad = aten._safe_softmax(_scores(q, k, mask, is_causal, scale, site), 3), widened(grad)
+    through = grad @ _repeated(widened(v), heads).transpose(2, 3)
     slopes = weights * (through - (weights * through).sum(3, keepdim=True))
     grads = [
-        (slopes @ _repeated(_wide(k), heads)) * scale,
-        _unrepeated(slopes.transpose(2, 3) @ _wide(q), k) * scale,
+        (slopes @ _repeated(widened(k), heads)) * scale,
+        _unrepeated(slopes.transpose(2, 3) @ widened(q), k) * scale,
         _unrepeated(weights.transpose(2, 3) @ grad, v),
     ]
     mask_grad = slopes.sum_to_size(learned.shape).to(torch_dtype(learned.dtype)) if learned else None

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from distir.layout import Shape
-from distir.torch.kernels.prim import aten
+from distir.torch.kernels.prim import aten, widened
 from distir.torch.kernels.table import Site, kernel
 
 
@@ -14,7 +13,7 @@ from distir.torch.kernels.table import Site, kernel
 def _rms_norm(x: Tensor, weight: Tensor | None, *, normalized_shape: Shape, eps: float, site: Site) -> Any:
     if site.device.type == "cuda":
         return aten._fused_rms_norm(x, normalized_shape, weight, eps)
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = widened(x)
     rstd = ((wide * wide).mean(tuple(range(-len(normalized_shape), 0)), keepdim=True) + eps).rsqrt()
     return (wide * rstd if weight is None else wide * rstd * weight).to(x.dtype), rstd
 
@@ -31,6 +30,5 @@ def _rms_norm_backward(
     normed, grad = x * rstd, grad.to(rstd.dtype)
     through = grad if weight is None else grad * weight
     slope = (through * normed).mean(tuple(range(-len(normalized_shape), 0)), keepdim=True)
-    return ((through - normed * slope) * rstd).to(x.dtype), (grad * normed).sum_to_size(normalized_shape).to(
-        x.dtype
-    )
+    x_grad, weight_grad = (through - normed * slope) * rstd, (grad * normed).sum_to_size(normalized_shape)
+    return x_grad.to(x.dtype), weight_grad.to(x.dtype)

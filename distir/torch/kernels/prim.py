@@ -27,6 +27,11 @@ for _word in (_SAME_NAME + _RENAMED).split():
     KERNELS[f"prim.{_word.partition('=')[0]}"] = getattr(torch, _word.rpartition("=")[2])
 
 
+def widened(x: Tensor) -> Tensor:
+    """`x` in float32, unless its dtype is wider."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 @kernel("prim.divide")
 def _divide(x: Tensor, y: Tensor, *, site: Site) -> Tensor:
     return (x / y).to(torch_dtype(site.result.dtype))
@@ -175,7 +180,7 @@ def _lengthen(x: Tensor, like: Tensor, *, site: Site) -> Tensor:
 def _power_sums(x: Tensor, *, axes: Shape, site: Site) -> Tensor:
     if not x.numel():
         return filled(0, site)
-    n, x = math.prod(x.shape[dim] for dim in axes), x.to(torch.promote_types(x.dtype, torch.float32))
+    n, x = math.prod(x.shape[dim] for dim in axes), widened(x)
     variance, mean = (each.double() for each in torch.var_mean(x, axes, correction=0, keepdim=True))
     return torch.stack([mean, variance + mean * mean]) * n
 
