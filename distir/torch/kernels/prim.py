@@ -181,8 +181,13 @@ def _power_sums(x: Tensor, *, axes: Shape, site: Site) -> Tensor:
     if not x.numel():
         return filled(0, site)
     n, x = math.prod(x.shape[dim] for dim in axes), widened(x)
-    variance, mean = (each.double() for each in torch.var_mean(x, axes, correction=0, keepdim=True))
-    return torch.stack([mean, variance + mean * mean]) * n
+    if site.device.type == "cpu":  # whose `var_mean` is not vectorized, and takes longer than these passes
+        mean = x.mean(axes, keepdim=True)
+        variance = (x - mean).pow_(2).mean(axes, keepdim=True)
+    else:
+        variance, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
+    mean = mean.double()
+    return torch.stack([mean, variance.double() + mean * mean]) * n
 
 
 @kernel("prim.chunk")
