@@ -98,15 +98,16 @@ def minimize(
     """
     chains, choices = _Chains(sizes, tables), list(incumbent)
     own, pairs = chains.core()
+    remaining: list[Table] = [*(((v,), costs) for v, costs in own.items()), *pairs.items()]
     kept, bound = {variable: tuple(range(sizes[variable])) for variable in own}, None
     width = _width(sizes, {v: set(chains.pairs[v]) for v in own})
     if width < max(map(len, kept.values()), default=0):
-        ranked, bound = relax(own, pairs, chains.constant, gap)
+        ranked, bound = relax(own, pairs, chains.constant, gap, _total(remaining, incumbent))
         kept = {
             v: tuple(dict.fromkeys((values[0], incumbent[v], *values[1:width])))[:width]
             for v, values in ranked.items()
         }
-    core_tables = _restricted([*(((v,), costs) for v, costs in own.items()), *pairs.items()], kept)
+    core_tables = _restricted(remaining, kept)
     held = {v: values.index(incumbent[v]) for v, values in kept.items()}
     start = min(held, dict.fromkeys(kept, 0), key=lambda each: _total(core_tables, each))
     core = _Eliminator(_Graph({v: len(values) for v, values in kept.items()}, core_tables))
@@ -125,7 +126,7 @@ def _choose(trail: _Trail, choices: list[int] | dict[int, int]) -> None:
         choices[variable] = step.choose(tuple(map(choices.__getitem__, around)))
 
 
-def _total(tables: Sequence[Table], choices: Mapping[int, int]) -> float:
+def _total(tables: Sequence[Table], choices: Sequence[int] | Mapping[int, int]) -> float:
     return sum(costs.item(*[choices[v] for v in scope]) for scope, costs in tables)
 
 

@@ -4,6 +4,7 @@ The method is Kolmogorov's sequential tree-reweighted message passing (TRW-S). V
 look alike are first tied together, so a repeated layer, with its gradient and its update, is solved once.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -44,10 +45,13 @@ class Relaxed(NamedTuple):
     bound: float
 
 
-def relax(own: Mapping[int, Costs], pairs: Pairs, constant: float, gap: float = GOOD_ENOUGH) -> Relaxed:
+def relax(
+    own: Mapping[int, Costs], pairs: Pairs, constant: float, gap: float = GOOD_ENOUGH, known: float = math.inf
+) -> Relaxed:
     """Rank the values of the variables in `own`. Equal tables must be one object.
 
-    The work ends once the best solution is within `gap` of the bound, as a share of its cost.
+    The work ends once the best solution is within `gap` of the bound, as a share of its cost. That may be one
+    that the caller has, for which the tables add up to `known`.
     """
     classes = _classes(own, pairs)
     tied = _Tied(own, pairs, classes)
@@ -62,7 +66,7 @@ def relax(own: Mapping[int, Costs], pairs: Pairs, constant: float, gap: float = 
         return choices, bound
 
     def is_closed(bound: float) -> bool:
-        return (least := min(found.values())) - bound <= gap * (least + constant)
+        return (least := min(known, *found.values())) - bound <= gap * (least + constant)
 
     bounds: list[float] = []
     for _ in range(0, sweeps, _SWEEPS_PER_ROUNDING):
