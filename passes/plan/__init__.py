@@ -117,12 +117,11 @@ class Plan:
     def text(self, rank: int) -> str:
         """One rank's program as text."""
         rank = as_integer(rank, "a rank", CompileError)
-        if self.syntax == "mlir":
-            from distir.formats.mlir import to_mlir
-
-            return to_mlir(self.program(rank))
         with paused_gc():
-            return self._templates.of(rank).text(rank)
+            template = self._templates.of(rank)
+            return (
+                template.mlir_text(rank, self._target) if self.syntax == "mlir" else template.pir_text(rank)
+            )
 
     @cached_property
     def loads(self) -> dict[int, Load]:

@@ -1,7 +1,8 @@
 """The ranks' programs, each made once for all ranks that are alike."""
 
+import re
 import uuid
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,59 +11,99 @@ from distir.convert.legalize import PADDLE, legalize
 from distir.convert.to_xdsl import write
 from distir.errors import CompileError
 from distir.formats.pir import format_attribute, to_pir
-from distir.graph.nodes import Block, Node, Word, leaves
+from distir.graph.nodes import Block, Word, leaves
 from distir.layout import DYNAMIC, Mesh
 
-from ..lower.rank import Lowering, meshes_of
+from ..lower.rank import Lowering, StepAttrs, meshes_of
 from ..timeline import traits_of
+
+_NAMING_RANKS = ("group", "peer", "root")
+"""The attributes of `comm` ops that list ranks. No target's spelling of an op depends on them."""
+_MOST_STENCILS = 64
+
+_Attrs = Mapping[StepAttrs, Mapping[str, Any]]
+"""Attributes for the nodes that depend on the rank, under the function that gives each node's."""
+
+
+class _Stencil:
+    """A text with gaps. The odd `pieces` number the `gaps`, each of which is an attribute of some nodes."""
+
+    def __init__(
+        self, pieces: list[str], gaps: list[tuple[StepAttrs, str]], spell: Callable[[Any], str]
+    ) -> None:
+        self._pieces, self._order, self._gaps, self._spell = pieces, list(map(int, pieces[1::2])), gaps, spell
+
+    def filled(self, attrs: _Attrs) -> str:
+        texts, pieces = [self._spell(attrs[find][key]) for find, key in self._gaps], self._pieces.copy()
+        pieces[1::2] = map(texts.__getitem__, self._order)
+        return "".join(pieces)
 
 
 class Template:
     """The program of ranks that differ only in groups and offsets."""
 
     def __init__(self, boxed: Block, rank: int) -> None:
-        self.lowering = Lowering(boxed, rank)
+        self._lowering = Lowering(boxed, rank)
+        self._finders = list(dict.fromkeys(self._lowering.by_rank.values()))
+        self._mlir_stencils: dict[Hashable, _Stencil] = {}
 
-    def _with(self, block: Block, attrs: Mapping[Node, Mapping[str, Any]]) -> Block:
+    def graph(self, rank: int) -> Block:
+        return self._with(self._lowering.program, self._attrs(rank))
+
+    def pir_text(self, rank: int) -> str:
+        return self._pir_stencil.filled(self._attrs(rank))
+
+    def mlir_text(self, rank: int, target: str) -> str:
+        """A slice's offsets shape its upstream ops, so only ranks that agree in those share a text."""
+        attrs = self._attrs(rank)
+        key = tuple(
+            value for each in attrs.values() for name, value in each.items() if name not in _NAMING_RANKS
+        )
+        if (stencil := self._mlir_stencils.get(key)) is None:
+            stencil = self._mlir_stencil(attrs, target)
+            if len(self._mlir_stencils) < _MOST_STENCILS:
+                self._mlir_stencils[key] = stencil
+        return stencil.filled(attrs)
+
+    def _attrs(self, rank: int) -> _Attrs:
+        return {find: find(rank) for find in self._finders}
+
+    def _with(self, block: Block, attrs: _Attrs) -> Block:
+        by_rank = self._lowering.by_rank
         nodes = [
             replace(node, blocks=[self._with(inner, attrs) for inner in node.blocks])
             if node.blocks
-            else replace(node, attrs=attrs[node])
-            if node in attrs
+            else replace(node, attrs=attrs[by_rank[node]])
+            if node in by_rank
             else node
             for node in block.nodes
         ]
         return replace(block, nodes=nodes)
 
-    def graph(self, rank: int) -> Block:
-        by_rank = self.lowering.by_rank
-        each = {find: find(rank) for find in set(by_rank.values())}
-        return self._with(self.lowering.program, {node: each[find] for node, find in by_rank.items()})
-
     @cached_property
-    def _pieces(self) -> tuple[list[str], list[int], list[tuple[Any, str]]]:
-        """The text, cut at each attribute that depends on the rank; which gap each odd piece is; and what
-        fills each gap."""
-        mark, gaps, blanks = uuid.uuid4().hex, list[tuple[Any, str]](), dict[Any, Mapping[str, Any]]()
-        for node, find in self.lowering.by_rank.items():
-            if find not in blanks:
-                blanks[find] = {
-                    key: Word(f"{mark}{at}{mark}") for at, key in enumerate(node.attrs, len(gaps))
-                }
-                gaps += [(find, key) for key in node.attrs]
-        block = self._with(
-            self.lowering.program, {node: blanks[find] for node, find in self.lowering.by_rank.items()}
-        )
-        pieces = to_pir(write(legalize(Block(block.nodes), PADDLE), names_values=False)).split(mark)
-        return pieces, list(map(int, pieces[1::2])), gaps
+    def _pir_stencil(self) -> _Stencil:
+        mark, blanks = uuid.uuid4().hex, {find: dict[str, Word]() for find in self._finders}
+        gaps = [(find, key) for find, each in self._attrs(self._lowering.rank).items() for key in each]
+        for at, (find, key) in enumerate(gaps):
+            blanks[find][key] = Word(f"{mark}{at}{mark}")
+        program = legalize(Block(self._with(self._lowering.program, blanks).nodes), PADDLE)
+        return _Stencil(to_pir(write(program, names_values=False)).split(mark), gaps, format_attribute)
 
-    def text(self, rank: int) -> str:
-        pieces, order, gaps = self._pieces
-        each = {find: find(rank) for find in {find for find, _ in gaps}}
-        filled = [format_attribute(each[find][key]) for find, key in gaps]
-        pieces = pieces.copy()
-        pieces[1::2] = map(filled.__getitem__, order)
-        return "".join(pieces)
+    def _mlir_stencil(self, attrs: _Attrs, target: str) -> _Stencil:
+        from distir.formats.mlir import to_mlir
+
+        # These attributes must be integers, so a gap is marked by a long number that ends in its own.
+        mark, blanks = 10**11 + uuid.uuid4().int % 10**11, {find: dict(each) for find, each in attrs.items()}
+        gaps = [(find, key) for find, each in attrs.items() for key in _NAMING_RANKS if key in each]
+        for at, (find, key) in enumerate(gaps):
+            number = int(f"{mark}{at:07}")
+            blanks[find][key] = (number,) if isinstance(attrs[find][key], tuple) else number
+        text = to_mlir(write(legalize(self._with(self._lowering.program, blanks), target)))
+        return _Stencil(re.split(rf"{mark}(\d{{7}})", text), gaps, _listed)
+
+
+def _listed(ranks: int | tuple[int, ...]) -> str:
+    return ", ".join(map(str, ranks)) if isinstance(ranks, tuple) else str(ranks)
 
 
 class Templates:

@@ -38,7 +38,7 @@ class Boxed:
         return legalize(self._templates.of(rank).graph(rank), "paddle")
 
     def text(self, rank):
-        return self._templates.of(rank).text(rank)
+        return self._templates.of(rank).pir_text(rank)
 
 
 class Writer:
