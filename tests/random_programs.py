@@ -192,10 +192,15 @@ def check(seed):
         }
 
 
-if __name__ == "__main__":
+def run_seeds(check):
+    """Check the range of seeds on the command line, and print a line for each that fails."""
     for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
         try:
             check(seed)
         except Exception as error:
             where = traceback.extract_tb(error.__traceback__)[-1]
             print(seed, type(error).__name__, where.name, where.lineno, " ".join(str(error).split())[:200])
+
+
+if __name__ == "__main__":
+    run_seeds(check)

@@ -4,12 +4,10 @@ For a longer run: python tests/random_steps.py FIRST_SEED LAST_SEED
 """
 
 import random
-import sys
-import traceback
 from dataclasses import astuple
 
 import numpy as np
-from random_programs import RandomProgram, assert_same
+from random_programs import RandomProgram, assert_same, run_seeds
 
 import distir
 from distir.convert.from_xdsl import read
@@ -228,16 +226,4 @@ def check(seed):
 
 
 if __name__ == "__main__":
-    for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
-        try:
-            check(seed)
-        except Exception as error:
-            where = traceback.extract_tb(error.__traceback__)[-1]
-            print(
-                seed,
-                type(error).__name__,
-                where.name,
-                where.lineno,
-                " ".join(str(error).split())[:200],
-                flush=True,
-            )
+    run_seeds(check)

@@ -10,17 +10,16 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.ir import Block as IRBlock
 
 from distir.convert.aliases import Aliases
-from distir.convert.cut_numbers import CutNumbers, has_cut_numbers
+from distir.convert.cut_numbers import CutNumbers
 from distir.convert.misdeclared import Corrections
-from distir.convert.upstream.attributes import captured, derived_attributes, tensor_of
+from distir.convert.op_attributes import OpAttributes, as_mesh_attribute
+from distir.convert.upstream.attributes import captured, tensor_of
 from distir.convert.upstream.functions import Functions
 from distir.convert.writer import COPIES
 from distir.dialects.attributes import (
     DEFAULT_MESH,
-    OP_MESH,
     REPLICATED_ON,
     SETTING_PREFIX,
-    SHARDING_RULE,
     SPARES_OPERAND,
     value_of,
 )
@@ -50,7 +49,7 @@ from distir.graph.nodes import (
     port,
     substitute,
 )
-from distir.layout import DYNAMIC, Layout, Mesh, Tensor
+from distir.layout import DYNAMIC, Layout, Tensor
 from distir.layout.mesh import enclosing
 from distir.ops.analysis import call_of, check_results, fold, overwritten, rule_of
 from distir.ops.entry import UNMODELLED, OpDef
@@ -61,9 +60,6 @@ _NOT_ALWAYS_NODES = frozenset({
     "cf.yield", "func.return", "scf.yield", "pir.null", "builtin.combine", "builtin.split", "builtin.slice",
     "func.call", "tensor.from_elements", "tensor.extract", "tensor.cast", *COPIES,
 })  # fmt: skip
-_NOT_THE_OPS_OWN = frozenset(
-    {"op_name__", "op_dist_attr", SHARDING_RULE, DEFAULT_MESH, OP_MESH, REPLICATED_ON}
-)
 _NOT_A_TENSOR = Tensor((), "undefined")
 
 
@@ -97,12 +93,6 @@ def _only_converts(op: Operation) -> bool:
     return tensor_of(before) is not None and tensor_of(before) == tensor_of(after) and len(layouts) < 2
 
 
-def _as_mesh(value: Any, name: str, op: Operation | None = None) -> Mesh | None:
-    if value is not None and not isinstance(value, Mesh):
-        raise CompileError(f"the attribute {name} must be a mesh", locate(op) if op else None)
-    return value
-
-
 def _port_names(func: Operation, attrs: Mapping[str, Any], key: str, default: Sequence[str]) -> Sequence[str]:
     """The names of a function's arguments or results."""
     names = attrs.get(key) or default
@@ -123,17 +113,15 @@ class _Reader:
         self.module, self.functions = module, Functions(module)
         self.slots: dict[SSAValue, Slot] = {}
         self.aliases = Aliases()
-        self.shared_attrs: dict[tuple[Any, ...], tuple[Mapping[str, Any], Any]] = {}
         self.literals: dict[tuple[Any, ...], tuple[Any, ...] | None] = {}
         self.ports: dict[tuple[str, bool, bool], Node] = {}
         self.arrives_as: dict[Value, Value] = {}
         self.unsharded: set[Value] = set()
         self.root = Block(module=module)
-        self.derived_attrs: dict[tuple[Any, ...], Mapping[str, Any]] = {}
+        self.attrs = OpAttributes(self.root)
         self.copies: dict[Value, Value] = {}
         """The original of each copy that the writer made for an in-place op. The graph needs none."""
         self.random_ops = 0
-        self.any_rounded = False
         self.cut = CutNumbers()
         self.corrections = Corrections()
 
@@ -141,7 +129,10 @@ class _Reader:
         block = self.root
         own = {name: attr for name, attr in self.module.attributes.items() if name.startswith(SETTING_PREFIX)}
         settings = {name.removeprefix(SETTING_PREFIX): value_of(attr) for name, attr in own.items()}
-        block.mesh, block.settings = _as_mesh(settings.pop(DEFAULT_MESH, None), DEFAULT_MESH), settings
+        block.mesh, block.settings = (
+            as_mesh_attribute(settings.pop(DEFAULT_MESH, None), DEFAULT_MESH),
+            settings,
+        )
         if function := self.functions.entry():
             self.function(function)
         else:
@@ -162,7 +153,7 @@ class _Reader:
                 self.root.nodes.append(Node(SHADOW_OUTPUT, [last], [], attrs, location=node.location))
 
     def function(self, func: Operation) -> None:
-        block, attrs = self.root, self.attrs(func)[0]
+        block, attrs = self.root, self.attrs.of(func)[0]
         body = func.regions[0].block
         block.function = func
         names = _port_names(
@@ -226,29 +217,6 @@ class _Reader:
                 slot.name = name
         return made
 
-    def attrs(self, op: Operation) -> tuple[Mapping[str, Any], Any]:
-        """An op's attributes and its mesh. Ops with the same attributes share one mapping."""
-        raw = op.attributes | op.properties if op.properties else op.attributes
-        known = self.shared_attrs.get(key := (*raw, *map(id, raw.values())))
-        if known is None:
-            attrs, mesh = dict(zip(raw, map(value_of, raw.values()))), None
-            if not _NOT_THE_OPS_OWN.isdisjoint(attrs):
-                mesh = self.take_mesh(attrs, op)
-            self.any_rounded = self.any_rounded or any(map(has_cut_numbers, raw.values()))
-            known = self.shared_attrs[key] = attrs, mesh
-        return known
-
-    def take_mesh(self, attrs: dict[str, Any], op: Operation) -> Mesh | None:
-        """Remove the attributes that say where an op runs or how it is spelled, and give its mesh."""
-        notes = {name: attrs.pop(name) for name in _NOT_THE_OPS_OWN if name in attrs}
-        # Format version 1 has the default mesh on an op.
-        self.root.mesh = _as_mesh(notes.get(DEFAULT_MESH, self.root.mesh), DEFAULT_MESH, op)
-        placed = notes.get("op_dist_attr")
-        if (chunk := getattr(placed, "chunk_id", -1)) != -1:
-            attrs["chunk_id"] = chunk
-        mesh = notes.get(OP_MESH, notes.get(REPLICATED_ON, getattr(placed, "mesh", None)))
-        return _as_mesh(mesh, OP_MESH, op)
-
     def fill(self, block: Block, body: IRBlock) -> Block:
         """Append to a block the nodes of an xDSL block."""
         for op in ops_in(body):
@@ -292,7 +260,7 @@ class _Reader:
                 value.name = result.name_hint
 
     def add_node(self, op: Operation, name: str, operands: list[Slot], block: Block) -> None:
-        (attrs, mesh), entry = self.attrs(op), lookup(name)
+        (attrs, mesh), entry = self.attrs.of(op), lookup(name)
         node = Node(name, operands, self.define(op.results), attrs, mesh, op, locate(op))
         try:
             self.complete(node, op, entry)
@@ -324,7 +292,7 @@ class _Reader:
     def alias(self, op: Operation, name: str, members: list[Value]) -> None:
         parts: Sequence[Slot] = [members] if name == "builtin.combine" else members
         if name == "builtin.slice":
-            parts = members[self.attrs(op)[0].get("index", len(members)) :][:1]
+            parts = members[self.attrs.of(op)[0].get("index", len(members)) :][:1]
         if len(parts) != len(op.results):
             raise CompileError(f"{name} has {len(op.results)} results for {len(parts)} tensors", locate(op))
         self.slots.update(zip(op.results, parts))
@@ -335,14 +303,14 @@ class _Reader:
         if op.regions and any(self.overwritten_within(op)):
             raise CompileError(f"the region of {node.name} overwrites a value from outside")
         if node.name.startswith(UPSTREAM_DIALECTS):
-            self.derive(node, op)
+            node.attrs = self.attrs.with_derived(node.attrs, op)
         modelled = None if UNMODELLED in node.attrs else entry
         if modelled:
             modelled.check_use(len(node.operands), node.attrs)
         self.corrections.follow(node, entry)
         if modelled:
             self.apply(modelled, node, op)
-        if self.any_rounded:
+        if self.attrs.any_rounded:
             self.cut.follow(node)
 
     def apply(self, entry: OpDef, node: Node, op: Operation) -> None:
@@ -360,14 +328,6 @@ class _Reader:
         if "salt" in entry.kernel_attrs:
             node.attrs = {"salt": self.random_ops, **node.attrs}
             self.random_ops += 1
-
-    def derive(self, node: Node, op: Operation) -> None:
-        """Add what an upstream op says in its types and regions. Ops that say the same share one mapping."""
-        derived = derived_attributes(op)
-        if derived is None:
-            derived = {UNMODELLED: True}
-        key = (id(node.attrs), *derived.items())
-        node.attrs = self.derived_attrs.setdefault(key, {**node.attrs, **derived})
 
     def constant(self, node: Node) -> tuple[Any, ...] | None:
         """No later stage looks at the type of an op that is folded from its attributes, so check it here."""
@@ -427,5 +387,5 @@ class _Reader:
     def overwritten_by(self, op: Operation) -> list[SSAValue]:
         if callee := self.functions.callee(op):
             return list(op.operands) if any(map(self.overwritten_by, callee.walk())) else []
-        indices = overwritten(pir_name(op), self.attrs(op)[0]).values()
+        indices = overwritten(pir_name(op), self.attrs.of(op)[0]).values()
         return [operand for index in indices for operand in op.operands[index : index + 1]]
