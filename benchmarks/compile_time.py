@@ -28,6 +28,7 @@ import transformer  # noqa: E402
 
 BIN, RUNS = Path(sys.executable).parent, 3
 GRID = distir.Mesh.from_shape([4, 8])
+PASSES = "dist-propagate,dist-box,dist-fuse,dist-lower"
 
 
 def once(words):
@@ -191,10 +192,13 @@ def features(args):
         partition(
             "partition, uneven on 64 ranks", saved("odd.pir", gpt(layers, 30, 1000)), "--mesh=8x8", *megatron
         )
-        partition("partition an AdamW step", from_paddle(args, layers, "--train")[0])
-        show(
-            "distir-opt, every pass", "distir-opt", path, "-p", "dist-propagate,dist-box,dist-fuse,dist-lower"
-        )
+        step = from_paddle(args, layers, "--train")[0]
+        partition("partition an AdamW step", step)
+        partition("the step with --memory", step, f"--memory={4 + 3 * layers / 8}GB")
+        partition("the step with --micro-batches", step, "--micro-batches=8")
+        show("the step in distir-opt", "distir-opt", step, "-p", PASSES)
+        show("explain the step", "distir", "explain", step)
+        show("distir-opt, every pass", "distir-opt", path, "-p", PASSES)
         show("explain", "distir", "explain", path)
         show("explain --html", "distir", "explain", path, "--html", "page.html")
         narrow = saved("narrow.pir", transformer.transformer(layers, 8, 32, 128, 8)) if layers > 1 else small
