@@ -101,7 +101,7 @@ class _Progress:
 
 
 class Step:
-    """A training step, which takes a batch and gives its loss. Under MPI all processes make the same calls."""
+    """A training step: it takes a batch and gives its loss. Under MPI all processes make the same calls."""
 
     def __init__(
         self,
