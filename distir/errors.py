@@ -8,6 +8,11 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def plural(count: int, noun: str) -> str:
+    """A count with its noun, such as "2 ranks"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 class Location(NamedTuple):
     """A place in a source file. `text` is the line, where it is known."""
 

@@ -1,6 +1,7 @@
 """The options that set the cost model."""
 
 import argparse
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from distir.planning.cost import CostModel
@@ -63,7 +64,10 @@ def cluster(args: argparse.Namespace) -> "Cluster | None":
         return None
     from distir.runtime.local import load_cluster
 
-    return load_cluster(args.cluster)
+    found = load_cluster(args.cluster)
+    if args.op_seconds == 0 and found.uniform:  # in a cost model, 0 leaves the figure to the cluster
+        return replace(found, uniform=replace(found.uniform, op_seconds=None))
+    return found
 
 
 def cluster_files(args: argparse.Namespace) -> list[str]:

@@ -29,7 +29,7 @@ def _dispatch(words: list[str]) -> int:
     parser = Parser(prog="distir", description="A distributed-tensor compiler.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
-        subparser = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if words[:1] == [name]:
             module = import_module(f".{name}", __package__)
             module.add_arguments(subparser)

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
     from .progress import Progress
 
+_MOST_NAMED = 40
+"""The layouts of more inputs than this are printed by globs."""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options that name a model and shard it."""
@@ -160,7 +163,12 @@ def shards(args: argparse.Namespace, plan: "Plan", explicit: bool = False) -> di
 
 def shard_options(args: argparse.Namespace, plan: "Plan") -> list[str]:
     """The inputs' layouts, as options that give them again when they are pasted into a shell."""
+    given = shards(args, plan, explicit=True)
+    if len(given) > _MOST_NAMED:
+        from .globs import folded
+
+        given = folded(given, plan.manifest.outputs)
     return [
         f"--shard{'=' if name.startswith('-') else ' '}{shlex.quote(f'{printable(name)}={placements}')}"
-        for name, placements in shards(args, plan, explicit=True).items()
+        for name, placements in given.items()
     ]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from distir.errors import DistirError
+from distir.errors import DistirError, plural
 
 from . import model
 from .progress import progress
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         show_text(json.dumps(report, indent=1))
         return
-    show(f"wrote {len(ranks or plan.ranks)} of {len(plan.ranks)} ranks to {args.output}")
+    show(f"wrote {len(ranks or plan.ranks):,} of {plural(len(plan.ranks), 'rank')} to {args.output}")
     if wants_report:
         show_text(str(plan.report))
     if plan.choice:

@@ -8,6 +8,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from distir.errors import plural
+
 from . import words
 from .explanation import Collective, Explanation
 
@@ -66,7 +68,7 @@ def _summary(explanation: Explanation) -> Iterator[Text]:
         f"busiest rank ({rank}): ",
         (words.duration(report.seconds), "bold"),
         f" modelled, {spent}; ",
-        f"{words.plural(report.collectives, 'collective')}, receiving {words.size(report.received_bytes)}",
+        f"{plural(report.collectives, 'collective')}, receiving {words.size(report.received_bytes)}",
     )
 
 
@@ -82,7 +84,7 @@ def _collectives(explanation: Explanation, most: int | None) -> Iterator[Rendera
         count = sum(each.times for each in rest)
         time = words.duration(sum(each.busiest.seconds for each in rest))
         yield Text()
-        yield _left_out(f"{words.plural(count, 'more collective')}, which take the busiest rank {time}")
+        yield _left_out(f"{plural(count, 'more collective')}, which take the busiest rank {time}")
 
 
 def _collective(
@@ -107,7 +109,7 @@ def _collective(
             yield _indented(_lines(words.story(move, explanation)), 5)
     if rest := moves[most or len(moves) :]:
         count, size = sum(move.times for move in rest), sum(move.received_bytes for move in rest)
-        yield _indented(_left_out(f"{words.plural(count, 'more tensor')} of {words.size(size)}"))
+        yield _indented(_left_out(f"{plural(count, 'more tensor')} of {words.size(size)}"))
 
 
 def _lines(lines: Sequence[words.Line]) -> Table:
@@ -130,7 +132,7 @@ def _ranks(explanation: Explanation, most: int | None) -> Iterator[RenderableTyp
     yield table
     if rest := explanation.ranks[most or len(explanation.ranks) :]:
         count, peak = sum(len(members) for members, _ in rest), max(load.peak_bytes for _, load in rest)
-        yield _left_out(f"{words.plural(count, 'more rank')}, with peaks up to {words.size(peak)}")
+        yield _left_out(f"{plural(count, 'more rank')}, with peaks up to {words.size(peak)}")
 
 
 def _memory(explanation: Explanation, most: int | None) -> Iterator[RenderableType]:
@@ -147,7 +149,7 @@ def _memory(explanation: Explanation, most: int | None) -> Iterator[RenderableTy
     yield table
     if rest := live[most or len(live) :]:
         count, size = sum(held.times for held in rest), sum(held.size for held in rest)
-        yield _left_out(f"{words.plural(count, 'more tensor')} of {words.size(size)}")
+        yield _left_out(f"{plural(count, 'more tensor')} of {words.size(size)}")
     if others := words.in_flight(explanation):
         yield Text(others)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distir import errors
+from distir.errors import plural
 from distir.graph.nodes import ACCUMULATE, COLLECT, MICRO_BATCH, MICRO_BATCHES, RESHARD, Node, leaves
 from distir.layout import Layout, Mesh, Partial, Replicate, Shard
 from distir.layout.drawing import rank_runs
@@ -87,11 +88,6 @@ def printable(text: str) -> str:
     """A model's name made safe to print: a long one is shortened, and control characters are escaped."""
     short = text if len(text) <= _LONGEST else f"{text[: _LONGEST - 23]}...{text[-20:]}"
     return errors.printable(short)
-
-
-def plural(count: int, noun: str) -> str:
-    """A count with its noun, such as "2 ranks"."""
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _scaled(amount: float, units: Sequence[str]) -> str:

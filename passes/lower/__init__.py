@@ -34,7 +34,9 @@ class LowerPass(ModulePass):
         verify_layouts(boxed)
         if node := next((each for each in boxed.walk() if each.name in (RESHARD, SHARD_TENSOR)), None):
             raise CompileError(f"{node.name} cannot be lowered: run dist-box first", node.location)
-        if self.rank not in ranks_of(meshes_of(boxed)):
+        if not (meshes := meshes_of(boxed)):
+            raise CompileError("the program has no layouts: run dist-propagate and dist-box first")
+        if self.rank not in ranks_of(meshes):
             raise CompileError(f"rank {self.rank} is on none of the program's meshes")
         scheduler, memory = Scheduler(boxed, stored_cost(boxed.settings, {})), stored_size(boxed, MEMORY)
         lowering = Lowering(scheduler.program, self.rank)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from distir.errors import plural
 from distir.graph.nodes import MICRO_BATCHES, STEP, Block
 from distir.layout import Tensor
 from distir.planning.cost import CostModel
@@ -44,7 +45,8 @@ class Report(Load):
 
     def __str__(self) -> str:
         text = (
-            f"busiest rank: {self.collectives} collectives, {self.received_bytes:,} bytes received, "
+            f"busiest rank: {plural(self.collectives, 'collective')}, "
+            f"{self.received_bytes:,} bytes received, "
             f"{self.flops:,} flops, {self.seconds:.3g} s modelled; peak {self.peak_bytes:,} bytes"
         )
         return (

@@ -7,8 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from distir.passes.annotate import match_names
 from distir.tools import opt
+from distir.tools.globs import folded
 from distir.tools.main import main
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import distir
 from distir.errors import DistirError, Location
@@ -43,6 +47,42 @@ def assert_pastes(capsys, *words):
 def test_printed_options_give_the_plan_again(capsys):
     save(NAMES)
     assert_pastes(capsys, "m.pir", "--mesh", "dp=2", "--flops", "1e6")
+
+
+def test_many_inputs_are_printed_as_globs(capsys):
+    save([*NAMES, *(f"l{layer}.fc{at}" for layer in range(20) for at in (1, 2))])
+    assert_pastes(capsys, "m.pir", "--mesh", "dp=2", "--flops", "1e6")
+    words = ["partition", "m.pir", "--mesh", "dp=2", "--flops", "1e6", "--auto", "-o", "auto"]
+    assert main(words) == 0 and capsys.readouterr().out.count("--shard") == len(NAMES) + 2
+    assert main([*words, "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["shards"]) == len(NAMES) + 40
+
+
+def test_a_glob_has_exceptions_and_spares_outputs():
+    inputs = {f"w{at}": "R" if at == 3 else "S[0]" for at in range(5)}
+    assert folded(inputs, ["y"]) == {"w*": "S[0]", "w3": "R"}
+    assert folded(inputs, ["w_out"]) == inputs
+
+
+SIMILAR = st.lists(st.sampled_from(["w", "w", ".", "0", "1", "2", "3", "*", "[", " "]), max_size=3).map(
+    "".join
+)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@example({"w0": "R", "w1": "R", "w*": "P", "w0.1": "P", "w1.1": "P"}, ["w1"])
+@given(st.dictionaries(SIMILAR, st.sampled_from("RP"), min_size=20), st.lists(SIMILAR, max_size=2))
+def test_globs_give_every_input_its_own_value_and_no_output_any(inputs, outputs):
+    patterns = folded(inputs, outputs)
+    assert match_names(patterns, {*inputs, *outputs}, "name") == inputs and len(patterns) <= len(inputs)
+
+
+def test_one_is_singular(capsys):
+    save(["x"])
+    assert main(["partition", "m.pir", "--mesh", "2", "--shard", "x=P", "--shard", "x!=R", "-o", "r"]) == 0
+    assert "rank: 1 collective, " in capsys.readouterr().out
+    assert main(["partition", "m.pir", "--mesh", "1", "-o", "r"]) == 0
+    assert "wrote 1 of 1 rank to" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("options", [[], ["--mesh", "2"]])
