@@ -2,7 +2,8 @@
 
     python benchmarks/compile_time.py [--paddle PYTHON] [--only paddle|scaling|features]
 
-Each figure is the least wall time of three runs, each in a fresh process. PYTHON has paddlepaddle.
+Each figure is the least wall time of three runs, each in a fresh process. For the passes alone, Paddle and distir
+take turns five times, so that a slow spell of the machine hits both. PYTHON has paddlepaddle.
 """
 
 import argparse
@@ -26,7 +27,7 @@ sys.path.insert(0, str(HERE.parent / "examples"))
 
 import transformer  # noqa: E402
 
-BIN, RUNS = Path(sys.executable).parent, 3
+BIN, RUNS, TURNS = Path(sys.executable).parent, 3, 5
 GRID = distir.Mesh.from_shape([4, 8])
 PASSES = "dist-propagate,dist-box,dist-fuse,dist-lower"
 
@@ -39,10 +40,10 @@ def once(words):
     return time.perf_counter() - start, usage.ru_maxrss / 1024
 
 
-def afresh(work, argument):
+def afresh(work, argument, runs=RUNS):
     """Each run in a small new process: caches are cold, and a command inherits no large peak of memory."""
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
-        return list(pool.map(work, [argument] * RUNS))
+        return list(pool.map(work, [argument] * runs))
 
 
 def show(label, *words):
@@ -74,8 +75,7 @@ def stages(path):
     return seconds
 
 
-def in_memory(path):
-    runs = afresh(stages, path)
+def in_memory(path, runs):
     seconds = {name: min(run[name] for run in runs) for name in runs[0]}
     passes = sum(spent for name, spent in seconds.items() if name not in ("parse", "print"))
     print("   ", ", ".join(f"{name} {spent:.3f}" for name, spent in seconds.items()))
@@ -96,13 +96,17 @@ def saved(name, module):
 
 
 def beside_paddle(args):
-    runs = [from_paddle(args, 96) for _ in range(RUNS)]
-    path, (build, passes) = runs[0][0], (min(run[1][key] for run in runs) for key in ("build", "passes"))
+    theirs, ours = [], []
+    for _ in range(TURNS):
+        path, seconds = from_paddle(args, 96)
+        theirs.append(seconds)
+        ours += afresh(stages, path, runs=1)
+    build, passes = (min(run[key] for run in theirs) for key in ("build", "passes"))
     print(f"Paddle, one rank: build {build:.2f} s, passes {passes:.2f} s")
     for label, options in (("one rank", ["--rank", 0]), ("all 32 ranks", [])):
         seconds = partition(f"distir, file to file, {label}", path, *options)
         print(f"    {seconds / (build + passes):.2f} of Paddle's time for one rank")
-    print(f"    {in_memory(path) / passes:.2f} of Paddle's passes")
+    print(f"    {in_memory(path, ours) / passes:.2f} of Paddle's passes")
 
 
 def unrepeated(layers):
@@ -141,7 +145,7 @@ def scaling(_):
         path = saved("model.pir", distir.annotate(module, GRID, transformer.MEGATRON))
         ops = len(path.read_text().splitlines()) - 2
         partition(f"{label}, {ops:,} ops", path, "--rank", 0)
-        in_memory(path)
+        in_memory(path, afresh(stages, path))
     for shape in ([2, 4], [2, 2, 4], [2, 2, 2, 4], [2, 2, 2, 2, 2], [4, 8, 4, 8, 4]):
         path = saved("model.pir", randomly_sharded(gpt(1, batch=64), shape))
         partition(f"a randomly sharded block on mesh {shape}", path, "--rank", 0)

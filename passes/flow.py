@@ -12,7 +12,9 @@ from distir.graph.nodes import (
     Value,
     ancestors,
     leaves,
+    made_by,
     port,
+    read_by,
     uses,
 )
 from distir.layout import DYNAMIC
@@ -74,7 +76,7 @@ class Flow:
         return self._update[1]
 
     def _weights_read_by(self, nodes: Sequence[Node]) -> set[Value]:
-        return {self.weight_of[value] for node in nodes for value in uses(node) if value in self.weight_of}
+        return {self.weight_of[value] for value in read_by(nodes) if value in self.weight_of}
 
     def up_to_losses(self) -> set[Node]:
         """The forward pass, with what follows it on the way to a scalar output that no gradient enters."""
@@ -113,7 +115,7 @@ class Flow:
     @cached_property
     def _update(self) -> tuple[set[Value], set[Node]]:
         shapes = {_sizes(value) for value in self.weights}
-        activations = {*self.data, *(value for node in self.forward for value in leaves(node.results))}
+        activations = {*self.data, *made_by(self.forward)}
         wanted, gradients, update = set[Value](), set[Value](), set[Node]()
         for node in reversed(self.later):
             results, read = leaves(node.results), uses(node)

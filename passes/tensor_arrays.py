@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from distir.graph.control_flow import ControlFlow
-from distir.graph.nodes import TO_LOCAL, Block, Node, Value, leaves, uses
+from distir.graph.nodes import TO_LOCAL, Block, Node, Value, leaves, read_by
 from distir.layout import Tensor
 from distir.ops.analysis import factors_of
 from distir.ops.entry import Load
@@ -38,7 +38,7 @@ def split_arrays(program: Block) -> dict[Node, Elements]:
                 users = {user: None for _, each in joined for user in each}
                 arrays.update(dict.fromkeys(values, (values, users if node.blocks else users | {node: None})))
     found: dict[Node, Elements] = {}
-    read = {value for node in program.nodes for value in uses(node)}
+    read = set(read_by(program.nodes))
     for nodes in {id(users): list(users) for _, users in arrays.values()}.values():
         if elements := _elements(nodes, read):
             found.update(dict.fromkeys(nodes, elements))

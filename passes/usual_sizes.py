@@ -33,8 +33,10 @@ def usual_shapes(program: Block, given: SizesLike) -> dict[str, Shape]:
     """The shape of each input that `given` names, exactly or by a glob."""
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise unexpected("sizes by name, such as {'ids': (16, 1)}", given, CompileError)
+    if not given:
+        return {}
     inputs, shapes = program.inputs(), {}
-    for name, spelled in match_names(given, inputs, "input").items() if given else ():
+    for name, spelled in match_names(given, inputs, "input").items():
         shape = parse_shape(spelled) if isinstance(spelled, str) else as_shape(spelled, CompileError)
         if not shapes_agree(shape, (tensor := port(inputs[name]).tensor).shape):
             raise CompileError(f"the input {name!r} is {tensor}, so its size cannot be {list(shape)}")

@@ -206,7 +206,7 @@ class _Reader:
                 slots += [self.slots[value] for value in captured(op)]
         except KeyError:
             raise CompileError(f"{pir_name(op)} uses a value before it is defined", locate(op)) from None
-        return self.aliases.read(slots, block, op)
+        return self.aliases.read(slots, block, op) if slots else slots
 
     def define(self, values: Iterable[SSAValue]) -> list[Slot]:
         made = []

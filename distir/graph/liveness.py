@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from distir.graph.nodes import ASYNC, WAIT, Block, Node, Value, leaves, uses
+from distir.graph.nodes import ASYNC, WAIT, Block, Node, Value, leaves, made_by, uses
 from distir.graph.phases import tasks_of
 
 LastUses = dict[Value, Node | None]
@@ -13,7 +13,7 @@ LastUses = dict[Value, Node | None]
 
 def last_uses(block: Block, kept: Iterable[Value] = ()) -> LastUses:
     """The last uses of a block's own values. What it yields outlives it, and so does all of `kept`."""
-    own = {*block.args, *(value for node in block.nodes for value in leaves(node.results))}
+    own = {*block.args, *made_by(block.nodes)}
     last: LastUses = {value: node for node in block.nodes for value in uses(node) if value in own}
     return last | dict.fromkeys([*block.yields, *kept])
 
@@ -30,7 +30,7 @@ def shared_by_tasks(block: Block) -> list[Value]:
     """
     readers, flights = Counter[Value](), Flights()
     for task in tasks_of(block):
-        own = {value for node in task for value in leaves(node.results)}
+        own = set(made_by(task))
         readers.update({value for node in task for value in uses(node) + flights.follow(node)} - own)
     return [value for value, count in readers.items() if count > 1]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ from distir.layout import Layout, Mesh, Tensor
 
 T = TypeVar("T")
 
-_blocks_of = attrgetter("blocks")
+_operands_of, _results_of, _blocks_of = map(attrgetter, ("operands", "results", "blocks"))
 
 DATA, PARAMETER, KEYWORD = "pd_op.data", "builtin.parameter", "pir.keyword"
 FETCH, SHADOW_OUTPUT, SET_PARAMETER = "pd_op.fetch", "builtin.shadow_output", "builtin.set_parameter"
@@ -190,17 +191,39 @@ def uses(node: Node) -> list[Value]:
     return found
 
 
+def read_by(nodes: Iterable[Node]) -> list[Value]:
+    """The `uses` of all of some nodes, in no set order."""
+    nodes = list(nodes)
+    found: list[Value] = leaves(chain.from_iterable(map(_operands_of, nodes)))
+    for node in filter(_blocks_of, nodes):
+        found += uses(node)
+    return found
+
+
+def made_by(nodes: Iterable[Node]) -> list[Value]:
+    """The result tensors of some nodes, in order."""
+    return leaves(chain.from_iterable(map(_results_of, nodes)))
+
+
 def pruned(nodes: Sequence[Node], wanted: Iterable[Value], removable: Callable[[Node], bool]) -> list[Node]:
     """`nodes` without the removable ones that nothing needs."""
-    live, kept = set(wanted), []
-    for node in reversed(nodes):
-        if not removable(node) or not live.isdisjoint(leaves(node.results)):
-            for block in node.blocks:
-                block.nodes = pruned(block.nodes, block.yields, removable)
-            if node.operands or node.blocks:
-                live.update(uses(node))
-            kept.append(node)
-    return kept[::-1]
+    candidates = list(filter(removable, nodes))
+    idle = set(candidates)
+    kept = [node for node in nodes if node not in idle]
+    for node in filter(_blocks_of, kept):
+        _prune_within(node, removable)
+    live = {*wanted, *read_by(kept)}
+    for node in reversed(candidates):
+        if not live.isdisjoint(leaves(node.results)):
+            _prune_within(node, removable)
+            live.update(uses(node))
+            idle.remove(node)
+    return [node for node in nodes if node not in idle]
+
+
+def _prune_within(node: Node, removable: Callable[[Node], bool]) -> None:
+    for block in node.blocks:
+        block.nodes = pruned(block.nodes, block.yields, removable)
 
 
 def ancestors(nodes: Sequence[Node], wanted: Iterable[Value]) -> set[Node]:
@@ -215,9 +238,13 @@ def ancestors(nodes: Sequence[Node], wanted: Iterable[Value]) -> set[Node]:
 
 def is_constant(node: Node) -> bool:
     """Whether a node makes a small constant, which each mesh that needs it makes for itself."""
-    if len(node.results) != 1 or not isinstance(result := node.results[0], Value):
+    if (
+        len(node.results) != 1
+        or not isinstance(result := node.results[0], Value)
+        or result.tensor.value is None
+    ):
         return False
-    return result.tensor.value is not None and all(v.tensor.value is not None for v in leaves(node.operands))
+    return not node.operands or all(value.tensor.value is not None for value in leaves(node.operands))
 
 
 def typed_mesh(node: Node) -> Mesh | None:

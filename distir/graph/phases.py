@@ -15,6 +15,7 @@ from distir.graph.nodes import (
     Value,
     leaves,
     lineage,
+    made_by,
     name_of_value,
     renamed,
     uses,
@@ -71,13 +72,13 @@ def closed(block: Block, phases: Sequence[Phase]) -> Block:
         if phase.trips is None:
             nodes += [with_operands(node, results) for node in phase.nodes()]
             continue
-        body = Block(yields=[v for node in phase.nodes() for v in leaves(node.results) if v in later])
+        body = Block(yields=[value for value in made_by(phase.nodes()) if value in later])
         for task in phase.tasks:
             body.nodes += [Node(TASK, [], [], {})] if phase.order else []
             body.nodes += [with_operands(node, results) for node in task]
         made = [replace(value) for value in body.yields]
         results.update(zip(body.yields, made))
-        meshes = {v.layout.mesh: None for node in phase.nodes() for v in leaves(node.results) if v.layout}
+        meshes = {v.layout.mesh: None for v in made_by(phase.nodes()) if v.layout}
         attrs = {"trips": phase.trips} | ({"order": tuple(phase.order)} if phase.order else {})
         mesh = enclosing(list(meshes)) if meshes else None
         nodes.append(Node(MICRO_BATCHES, [], made, attrs, mesh, blocks=[body]))
@@ -163,7 +164,7 @@ def _check(phase: Phase, loop: Node) -> None:
     task_of = {v: at for at, task in enumerate(phase.tasks) for node in task for v in leaves(node.results)}
     used = [{value for node in task for value in uses(node) if value in task_of} for task in phase.tasks]
     ends = (node for node in phase.nodes() if node.name in (ACCUMULATE, COLLECT))
-    totals = {value for node in ends for value in leaves(node.results)}
+    totals = set(made_by(ends))
     fault = None
     if not totals.issuperset(loop.blocks[0].yields) or not all(map(totals.isdisjoint, used)):
         fault = f"the results of {ACCUMULATE} and {COLLECT}, and no others, are yielded and not used"

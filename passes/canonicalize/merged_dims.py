@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from distir.graph.nodes import TO_LOCAL, Block, Node, Value, is_constant, leaves, pruned, uses
+from distir.graph.nodes import TO_LOCAL, Block, Node, Value, is_constant, leaves, made_by, pruned, uses
 from distir.layout import DYNAMIC, Mesh, Shape
 from distir.ops.analysis import call_of, check_results, rule_of
 from distir.ops.builder import NodeBuilder
@@ -52,7 +52,7 @@ def parted_forms(program: Block) -> list[Block]:
         regions = finder.regions()
     if not regions:
         return [program]
-    meshes = {v.layout.mesh for node in program.walk() for v in leaves(node.results) if v.layout}
+    meshes = {v.layout.mesh for v in made_by(program.walk()) if v.layout}
     meshes.update(filter(None, [program.mesh, *(node.mesh for node in program.walk())]))
     harmless = [each for each in regions if meshes and all(each.loses_nothing(mesh) for mesh in meshes)]
     choices = [harmless] if len(harmless) == len(regions) else [harmless, regions]

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from distir.graph.nodes import MICRO_BATCHES, OUTPUT_NAMES, Block, Node, Value, is_constant, leaves
+from distir.graph.nodes import MICRO_BATCHES, OUTPUT_NAMES, Block, Node, Value, is_constant, leaves, made_by
 from distir.layout import Layout, Mesh, Tensor
 from distir.ops.analysis import call_of
 from distir.ops.registry import lookup
@@ -117,7 +117,7 @@ class Explanation:
             self.causes, self.roles = Causes(plan), Roles(plan.propagated)
             self.sightings = Sightings(plan, self.causes, self.roles)
         self.busiest_rank = plan.busiest_rank
-        layouts = {value.layout for node in plan.propagated.walk() for value in leaves(node.results)}
+        layouts = {value.layout for value in made_by(plan.propagated.walk())}
         meshes = {layout.mesh for layout in layouts if layout} or meshes_of(plan.propagated)
         self.meshes: list[Mesh] = sorted(meshes, key=lambda mesh: (mesh.ids, mesh.shape))
 

@@ -13,6 +13,7 @@ from distir.graph.nodes import (
     Node,
     Value,
     leaves,
+    made_by,
     name_of_value,
     port,
     uses,
@@ -142,4 +143,4 @@ class Roles:
 
 def _made(node: Node) -> list[Value]:
     """The results of a node, and of all nodes within it."""
-    return [value for inner in Block([node]).walk() for value in leaves(inner.results)]
+    return made_by(Block([node]).walk())

@@ -23,6 +23,7 @@ from distir.graph.nodes import (
     Value,
     is_constant,
     leaves,
+    made_by,
     pruned,
 )
 from distir.graph.phases import tasks_of
@@ -270,6 +271,6 @@ def ranks_of(meshes: Sequence[Mesh]) -> tuple[int, ...]:
 
 def meshes_of(boxed: Block) -> list[Mesh]:
     """The meshes that a program uses, in the order in which it meets them."""
-    meshes = [v.layout.mesh for node in boxed.walk() for v in leaves(node.results) if v.layout]
+    meshes = [value.layout.mesh for value in made_by(boxed.walk()) if value.layout]
     meshes += [node.mesh for node in boxed.walk() if node.mesh]
     return list(dict.fromkeys(mesh for mesh, _ in groupby(meshes)))  # a run is hashed once

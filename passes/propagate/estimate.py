@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distir.graph.nodes import Block, Node, Value, is_constant, leaves, uses
+from distir.graph.nodes import Block, Node, Value, is_constant, leaves, made_by, read_by, uses
 from distir.layout import Shape
 from distir.ops.registry import lookup
 from distir.planning.cost import Channel, CostModel
@@ -70,10 +70,10 @@ class Profile:
         self.weight_shape = max(sorted(by_shape), key=by_shape.__getitem__, default=())
         """The shape that most of the weights' bytes have."""
         self.is_training = flow.is_training
-        made = [value for node in flow.forward for value in leaves(node.results)]
-        later = [v for node in flow.later if node not in flow.update for v in leaves(node.results)]
+        made = made_by(flow.forward)
+        later = made_by(node for node in flow.later if node not in flow.update)
         self.largest = max((_bytes(v) for v in (*made, *later) if v not in flow.gradients), default=0)
-        read_later = {value for node in flow.later for value in uses(node)}
+        read_later = set(read_by(flow.later))
         self.saved = sum(_bytes(value) for value in made if value in read_later)
         self._cuts = narrowest(boundaries(flow, _bytes))
         self.layers = len(self._cuts) + 1

@@ -14,6 +14,7 @@ from distir.graph.nodes import (
     ancestors,
     is_constant,
     leaves,
+    read_by,
     uses,
 )
 from distir.graph.phases import Phase, closed, opened
@@ -42,7 +43,7 @@ def nested(program: Block) -> Block:
             phases[-1].tasks[0].append(node)
     for at, phase in enumerate(phases):
         if phase.trips is not None:
-            wanted = {value for later in phases[at + 1 :] for node in later.nodes() for value in uses(node)}
+            wanted = set(read_by(node for later in phases[at + 1 :] for node in later.nodes()))
             before, phase.tasks[0], after = _sorted(phase.tasks[0], wanted)
             phases[at - 1].tasks[0] += before
             phases[at + 1].tasks[0][:0] = after

@@ -28,7 +28,7 @@ from distir.graph.nodes import (
     Word,
     leaves,
     port,
-    uses,
+    read_by,
 )
 from distir.layout import Layout, Mesh
 from distir.layout.tensor import NOMINAL_EXTENT
@@ -80,7 +80,7 @@ class ShardingProblem:
         self.program, self.cost, self.keep = program, options.cost, options.keep
         self.signatures, self.assignment = Signatures(), MeshAssignment(program)
         self.fallbacks: dict[str, Node] = {}
-        self._used = {value for node in program.nodes for value in uses(node)}
+        self._used = set(read_by(program.nodes))
         self._input_variables: dict[str, int] = {}
         self._state_of = {port(node): name for name, node in program.state().items()}
         self._bounded: set[Value] = set()
@@ -115,7 +115,7 @@ class ShardingProblem:
         ignoring = {node.name for node in samples if ignores_by_products(node)}
         if not ignoring:
             return self._used
-        return {value for node in self.program.walk() if node.name not in ignoring for value in uses(node)}
+        return set(read_by(node for node in self.program.walk() if node.name not in ignoring))
 
     @cached_property
     def _viewed(self) -> set[Value]:

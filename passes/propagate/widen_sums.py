@@ -6,7 +6,7 @@ A term can overflow such a type although the sum does not, and infinite terms of
 from dataclasses import replace
 
 from distir.errors import CompileError
-from distir.graph.nodes import INPUT_NAMES, OUTPUT_NAMES, RESHARD, Block, Node, Value, Word, leaves
+from distir.graph.nodes import INPUT_NAMES, OUTPUT_NAMES, RESHARD, Block, Node, Value, Word, leaves, made_by
 from distir.layout import Layout, Tensor
 from distir.ops.analysis import call_of, rule_of
 from distir.planning.pending import SHORT_RANGE, WIDE, has_wide_terms
@@ -14,7 +14,7 @@ from distir.planning.pending import SHORT_RANGE, WIDE, has_wide_terms
 
 def widen_sums(program: Block, strict: bool = False) -> Block:
     """A propagated program in which every op that makes or takes such terms works in float32."""
-    short = (v for node in program.walk() for v in leaves(node.results) if v.tensor.dtype in SHORT_RANGE)
+    short = [value for value in made_by(program.walk()) if value.tensor.dtype in SHORT_RANGE]
     if not any(map(_holds_terms, short)):
         return program
     return _Widening(strict).block(program)

@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from distir.convert.from_xdsl import read
 from distir.convert.to_xdsl import rewrite
 from distir.errors import FormatError
-from distir.graph.nodes import ASYNC, MICRO_BATCHES, RECOMPUTE_MARK, STEP, Block, leaves
+from distir.graph.nodes import ASYNC, MICRO_BATCHES, RECOMPUTE_MARK, STEP, Block, made_by
 from distir.graph.phases import Phase, closed, opened
 from distir.layout import DYNAMIC
 from distir.planning.cost import CostModel
@@ -98,7 +98,7 @@ class Scheduler:
     @cached_property
     def least_timeline(self) -> Timeline:
         """The same if every size that is only assumed were 0."""
-        if not any(DYNAMIC in value.shape for node in self.program.walk() for value in leaves(node.results)):
+        if not any(DYNAMIC in value.shape for value in made_by(self.program.walk())):
             return self.timeline
         return Timeline(opened(self.program), Meter(self.program, self._cost, least=True))
 

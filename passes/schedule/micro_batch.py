@@ -20,6 +20,7 @@ from distir.graph.nodes import (
     Node,
     Value,
     leaves,
+    read_by,
     uses,
 )
 from distir.graph.phases import Phase, closed, with_operands
@@ -64,7 +65,7 @@ def micro_batch(program: Block, count: int, rows: Rows | None) -> Block:
     before, after = _around(rows)
     longer = 0 if rows.count == DYNAMIC else rows.count % count
     wanted, phases, totals = (
-        {v for node in after for v in uses(node)},
+        set(read_by(after)),
         [Phase([before])],
         dict[Value, Value](),
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from distir.graph.nodes import ACCUMULATE, COLLECT, INPUT_NAMES, Node, Value, leaves, uses
+from distir.graph.nodes import ACCUMULATE, COLLECT, INPUT_NAMES, Node, Value, leaves, made_by, read_by, uses
 from distir.graph.phases import Phase
 
 from ..timeline.meter import Meter
@@ -43,8 +43,9 @@ def shared_values(phases: Sequence[Phase]) -> set[Value]:
     """The inputs, and the values that some other task uses than the one that makes them."""
     shared: set[Value] = set()
     for task in (task for phase in phases for task in phase.tasks):
-        own = {value for node in task if node.name not in INPUT_NAMES for value in leaves(node.results)}
-        shared.update(value for node in task for value in uses(node) if value not in own)
+        shared |= set(read_by(task)).difference(
+            made_by(node for node in task if node.name not in INPUT_NAMES)
+        )
     return shared
 
 

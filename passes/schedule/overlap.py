@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from distir.graph.nodes import ASYNC, INPUT_NAMES, OUTPUT_NAMES, STEP, Node, leaves, uses
+from distir.graph.nodes import ASYNC, INPUT_NAMES, OUTPUT_NAMES, STEP, Node, leaves, read_by
 from distir.graph.phases import Phase
 from distir.layout import Mesh
 
@@ -52,7 +52,7 @@ def _runs(task: Sequence[Node], meter: Meter) -> Iterator[list[Node]]:
     by_mesh: dict[Mesh, list[Node]] = {}
     outputs = []
     yield [node for node in task if node.name in INPUT_NAMES]
-    read = {value for node in task for value in uses(node)}
+    read = set(read_by(task))
     for node in task:
         if node.name in OUTPUT_NAMES and read.isdisjoint(leaves(node.results)):
             outputs.append(node)

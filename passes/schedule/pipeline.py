@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from distir.graph.nodes import ASYNC, MICRO_BATCH, STEP, WAIT, Node, Value, Word, leaves, uses
+from distir.graph.nodes import ASYNC, MICRO_BATCH, STEP, WAIT, Node, Value, Word, leaves, read_by, uses
 from distir.graph.phases import Phase
 from distir.layout import DYNAMIC, Mesh, Tensor
 from distir.ops.entry import OpDef
@@ -159,7 +159,7 @@ def _deferring(tasks: Sequence[_Task], meter: Meter) -> list[_Task]:
     for task in reversed(tasks):
         awaited.update(value for steps in task.hand_overs.values() for step in steps for value in uses(step))
         urgent, later = _parted(task.nodes, set(awaited))
-        awaited.update(value for node in task.nodes for value in uses(node))
+        awaited.update(read_by(task.nodes))
         if task.hand_overs and sum(map(meter.seconds, later)) > WORTH_DEFERRING * sum(
             map(meter.seconds, task.nodes)
         ):

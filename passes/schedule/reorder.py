@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import replace
 
-from distir.graph.nodes import ACCUMULATE, STEP, Node, Value, leaves, pruned, renamed, uses
+from distir.graph.nodes import ACCUMULATE, STEP, Node, Value, leaves, pruned, read_by, renamed, uses
 from distir.graph.phases import Phase
 
 from ..flow import Flow
@@ -59,7 +59,7 @@ def sink_gathers(phases: Sequence[Phase], meter: Meter, bandwidth: float) -> lis
         return nodes
 
     rest = [replace(each, tasks=list(map(filled, each.tasks))) if each.trips else each for each in phases[1:]]
-    wanted = (value for phase in rest for node in phase.nodes() for value in uses(node))
+    wanted = read_by(node for phase in rest for node in phase.nodes())
     return [Phase([pruned(phases[0].tasks[0], wanted, set(sunk.values()).__contains__)]), *rest]
 
 

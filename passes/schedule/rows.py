@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from distir.graph.nodes import RESHARD, SHARD_TENSOR, Node, Value, is_constant, leaves, regroup, uses
+from distir.graph.nodes import RESHARD, SHARD_TENSOR, Node, Value, is_constant, leaves, read_by, regroup, uses
 from distir.layout import DYNAMIC, Mesh
 from distir.limits import MAX_TENSOR_DIMS
 from distir.ops.analysis import call_of, ignores_by_products
@@ -47,8 +47,8 @@ class Rows:
     def __init__(self, nodes: Sequence[Node], seed: Value, dim: int, signatures: Signatures) -> None:
         self.seed, self.dim, self.count = seed, dim, seed.shape[dim]
         self._signatures = signatures
-        self._read = {value for node in nodes if not ignores_by_products(node) for value in uses(node)}
-        self._used = {value for node in nodes for value in uses(node)}
+        self._read = set(read_by(node for node in nodes if not ignores_by_products(node)))
+        self._used = set(read_by(nodes))
         self._dims = {seed: dim}
         self._level: dict[Value, int] = {}
         """The first level at which a value can be had whole."""

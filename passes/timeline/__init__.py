@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from distir.graph.nodes import ASYNC, WAIT, Block, Node, Value, leaves
+from distir.graph.nodes import ASYNC, WAIT, Block, Node, Value, leaves, made_by
 from distir.graph.phases import Phase
 from distir.layout import Mesh
 from distir.planning.cost import Channel
@@ -57,7 +57,7 @@ def traits_of(nodes: Iterable[Node], meshes: Sequence[Mesh]) -> dict[int, tuple[
     for mesh in meshes:
         for rank in mesh.ids:
             traits.setdefault(rank, []).append(mesh)
-    for shape, layout in {(v.tensor.shape, v.layout) for node in nodes for v in leaves(node.results)}:
+    for shape, layout in {(v.tensor.shape, v.layout) for v in made_by(nodes)}:
         if layout and not layout.is_even(shape):
             starts, stops = layout.boxes(tuple(max(n, 0) for n in shape))
             for rank, local in zip(layout.mesh.ids, (stops - starts).tolist()):
