@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
-from distir.passes.explain.folding import glob, stem
+from distir.passes.explain.folding import glob, stem  # type: ignore[import-not-found, unused-ignore]
 
 _PLAIN = re.compile(r"[\w./:@+-]+", re.ASCII)
 """A name that means itself as part of a glob, and prints as it is in any locale."""

@@ -2,10 +2,12 @@
 
 import argparse
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from distir.errors import LayoutError, printable
+from distir.layout import Layout, Mesh
 from distir.planning.cost import CostModel
 from distir.support import check_target, protect
 
@@ -148,22 +150,28 @@ def plan_model(args: argparse.Namespace, progress: "Progress") -> "Plan":
     return compile_model(args, module, shown=progress)
 
 
-def shards(args: argparse.Namespace, plan: "Plan", explicit: bool = False) -> dict[str, str]:
-    """Each input's placements, followed by its mesh where that is not the one of --mesh.
+def shards(args: argparse.Namespace, plan: "Plan") -> dict[str, str]:
+    """Each input's placements, followed by its mesh where that is not --mesh, or else the first input's."""
+    layouts = {name: port.layout for name, port in plan.manifest.inputs.items()}
+    return _spelled(args, layouts, next((layout.mesh for layout in layouts.values()), None))
 
-    Without --mesh, the first input's mesh goes without saying, unless `explicit`.
-    """
+
+def _spelled(args: argparse.Namespace, layouts: dict[str, Layout], usual: Mesh | None) -> dict[str, str]:
     from distir.layout.spelling import parse_mesh, spell_layout
 
-    layouts = {name: port.layout for name, port in plan.manifest.inputs.items()}
-    first = None if explicit else next((layout.mesh for layout in layouts.values()), None)
-    usual = parse_mesh(args.mesh) if args.mesh else first
+    usual = parse_mesh(args.mesh) if args.mesh else usual
     return {name: spell_layout(layout, usual) for name, layout in layouts.items()}
 
 
 def shard_options(args: argparse.Namespace, plan: "Plan") -> list[str]:
     """The inputs' layouts, as options that give them again when they are pasted into a shell."""
-    given = shards(args, plan, explicit=True)
+    layouts = {name: port.layout for name, port in plan.manifest.inputs.items()}
+    if plan.choice and plan.choice.stage_count > 1:  # --stages takes annotations on the mesh that it cuts
+        from distir.passes.propagate.stages import meshes_in  # type: ignore[import-not-found, unused-ignore]
+
+        whole = plan.choice.mesh or meshes_in(plan.source)[0]
+        layouts = {name: replace(layout, mesh=whole) for name, layout in layouts.items()}
+    given = _spelled(args, layouts, None)
     if len(given) > _MOST_NAMED:
         from .globs import folded
 

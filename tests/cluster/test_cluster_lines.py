@@ -170,3 +170,15 @@ def test_measuring_finds_the_figures_of_a_known_machine(monkeypatch):
     found = measuring.measure(Known(), ranks=4, neighbours=2)
     assert (found.machines, found.devices) == (2, 2)
     assert found.flat() == CostModel(2e-5, 1e9, 5e9, memory_bandwidth=3e9, op_seconds=1e-6)
+
+
+def test_the_option_for_an_ops_time_overrides_the_line_even_with_zero(tmp_path, capsys):
+    (model := tmp_path / "m.pir").write_text(distir.to_pir(mlp()))
+
+    def seconds(*words):
+        assert main(["partition", str(model), "-o", str(tmp_path / "ranks"), "--json", *words]) == 0
+        return json.loads(capsys.readouterr().out)["seconds"]
+
+    slow = f"{LINE},op_seconds=1"
+    assert seconds("--cluster", slow, "--op-seconds", "0") == seconds("--cluster", LINE) < 1
+    assert seconds("--cluster", slow) > 1

@@ -49,6 +49,17 @@ def test_printed_options_give_the_plan_again(capsys):
     assert_pastes(capsys, "m.pir", "--mesh", "dp=2", "--flops", "1e6")
 
 
+@pytest.mark.parametrize("options", [[], ["--mesh", "pp=2,tp=2"]])
+def test_printed_options_go_with_stages(capsys, options):
+    b = distir.Builder()
+    x = b.shard(b.input("x", [64, 64]), "pp=2,tp=2", "R, S[1]")
+    for name in "w1", "w2":
+        x = b.op("tanh", b.op("matmul", x, b.parameter(name, [64, 64])))
+    b.output("y", x)
+    Path("m.mlir").write_text(str(b.module()))
+    assert_pastes(capsys, "m.mlir", "--flops", "1e6", "--stages", "2", "--micro-batches", "2", *options)
+
+
 def test_many_inputs_are_printed_as_globs(capsys):
     save([*NAMES, *(f"l{layer}.fc{at}" for layer in range(20) for at in (1, 2))])
     assert_pastes(capsys, "m.pir", "--mesh", "dp=2", "--flops", "1e6")

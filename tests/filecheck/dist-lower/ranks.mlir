@@ -4,6 +4,8 @@
 // RUN: distir-opt %s -p 'dist-box,dist-lower{rank=7}' | filecheck %s --check-prefix=NEXT
 // RUN: not distir-opt %s -p 'dist-box,dist-lower{rank=8}' 2>&1 | filecheck %s --check-prefix=NONE
 // RUN: not distir-opt %s -p dist-lower 2>&1 | filecheck %s --check-prefix=EARLY
+// RUN: echo '%%x = "pd_op.data"() {name = "x"} : () -> tensor<2xf32>' | not distir-opt -f mlir -p dist-lower 2>&1 | filecheck %s --check-prefix=PLAIN
+// PLAIN: the program has no layouts: run dist-propagate and dist-box first
 !rows = !pd_dist.tensor<5x3xf32, mesh[4] of [2, 0, 3, 1], [S[0]]>
 !whole = !pd_dist.tensor<5x3xf32, mesh[4] of [2, 0, 3, 1], [R]>
 !next = !pd_dist.tensor<5x3xf32, mesh[4] of [4, 5, 6, 7], [R]>
