@@ -24,6 +24,7 @@ from distir.graph.nodes import (
     Value,
     leaves,
     port,
+    read_by,
     substitute,
 )
 from distir.layout import Layout, Mesh
@@ -130,7 +131,9 @@ def _layout(name: str, spelling: LayoutLike, mesh: Mesh | None, node: Node) -> L
 
 def fold_shard_tensors(block: Block) -> None:
     """An input without a layout arrives as the first `shard_tensor` on it says."""
-    plain = {port(node): node for node in block.inputs().values() if port(node).layout is None}
+    if SHARD_TENSOR not in block.op_names():
+        return
+    plain = {value: node for node in block.inputs().values() if (value := port(node)).layout is None}
     renamed: dict[Value, Value] = {}
     kept = []
     for node in block.nodes:
@@ -140,7 +143,7 @@ def fold_shard_tensors(block: Block) -> None:
         else:
             kept.append(node)
     block.nodes = kept
-    if renamed:
+    if not renamed.keys().isdisjoint(read_by(kept)):
         substitute(block, renamed)
 
 

@@ -32,7 +32,7 @@ def _boxed(block: Block, cost: CostModel, same: dict[Value, Value]) -> Block:
             nodes.append(node)
         elif leaves(node.results):
             (value,), (result,) = leaves(node.operands), leaves(node.results)
-            tensor = Tensor(result.shape, result.dtype)
+            tensor = result.type
             try:
                 steps = plan_between(tensor, layout_of(value, node), layout_of(result, node), cost).steps
             except DistirError as error:
@@ -59,13 +59,8 @@ def layout_of(value: Value, node: Node) -> Layout:
 
 def steps_of(node: Node) -> list[tuple[Step, Tensor]]:
     """What a `dist_op.step` does to each of its tensors."""
-    return [
-        (
-            Step(node.attrs["kind"], layout_of(before, node), layout_of(after, node)),
-            Tensor(after.shape, after.dtype),
-        )
-        for before, after in zip(leaves(node.operands), leaves(node.results))
-    ]
+    kind, pairs = node.attrs["kind"], zip(leaves(node.operands), leaves(node.results))
+    return [(Step(kind, layout_of(old, node), layout_of(new, node)), new.type) for old, new in pairs]
 
 
 @dataclass(frozen=True)

@@ -183,10 +183,11 @@ class Signatures:
         self._numbers: dict[tuple[Any, ...], int] = {}
 
     def of(self, node: Node, mesh: Mesh) -> Signature:
-        if id(node.attrs) not in self._attrs:
+        if (numbered := self._attrs.get(id(node.attrs))) is None:
             bearing = tuple(item for item in node.attrs.items() if item[0] not in _IGNORED_ATTRS)
-            self._attrs[id(node.attrs)] = node.attrs, self._numbers.setdefault(bearing, len(self._numbers))
-        key = (node.name, self._attrs[id(node.attrs)][1], mesh, mesh.names, *_types_of(node))
+            numbered = node.attrs, self._numbers.setdefault(bearing, len(self._numbers))
+            self._attrs[id(node.attrs)] = numbered
+        key = (node.name, numbered[1], mesh, mesh.names, *_types_of(node))
         signature = self._signatures.get(key)
         if signature is None:
             signature = self._signatures[key] = Signature(node, mesh)

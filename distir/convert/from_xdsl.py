@@ -105,7 +105,7 @@ def _port_names(func: Operation, attrs: Mapping[str, Any], key: str, default: Se
 
 
 def _unknown(value: Value) -> Value:
-    return Value(value.tensor._replace(value=None), value.layout, value.opaque)
+    return Value(value.type, value.layout, value.opaque)
 
 
 class _Reader:

@@ -24,6 +24,7 @@ from distir.graph.nodes import (
     typed_mesh,
 )
 from distir.ops.analysis import overwritten
+from distir.ops.registry import lookup
 
 _PIR_DIALECTS = ("pd_op.", "builtin.", "dist_op.", "comm.", "prim.", "pir.")
 COPIES = ("pd_op.assign", "prim.copy")
@@ -48,8 +49,11 @@ class Writer:
     def define(self, value: Value, made: SSAValue) -> None:
         """Note the SSA value of a value, and name it as the source did."""
         self.values[value] = made
-        if self.names_values and (name := name_of_value(value)) and made.is_valid_name(name):
-            made.name_hint = name
+        if self.names_values and (name := name_of_value(value)):
+            try:
+                made.name_hint = name
+            except ValueError:  # pir allows any name
+                return
 
     def arguments(self, args: Sequence[Value], types: Sequence[Attribute]) -> IRBlock:
         body = IRBlock(arg_types=types)
@@ -67,9 +71,10 @@ class Writer:
         """The ops of some nodes of a block."""
         ops: list[Operation] = []
         last: LastUses | None = None
+        in_place = {name for name in block.op_names() if (entry := lookup(name)) and entry.overwrites}
         for node in nodes:
             operands = node.operands
-            if targets := overwritten(node.name, node.attrs):
+            if node.name in in_place and (targets := overwritten(node.name, node.attrs)):
                 last = last_uses(block, [*self.read_only, *shared_by_tasks(block)]) if last is None else last
                 operands = self.spared(node, set(targets.values()), last, ops)
             op = self.op(node, operands, ops)

@@ -1,7 +1,7 @@
 """Values, nodes and blocks: a module with lists flattened, constants known and no mutation."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -69,6 +69,12 @@ class Value:
     is_scalar: bool = False
 
     @property
+    def type(self) -> Tensor:
+        """The shape and the dtype, without a constant's elements."""
+        tensor = self.tensor
+        return tensor if tensor.value is None else Tensor(tensor.shape, tensor.dtype)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return self.tensor.shape
 
@@ -130,6 +136,11 @@ class Node:
         """This op on other tensors, given as `leaves` gives them."""
         takes, gives = regroup(self.operands, operands), regroup(self.results, results)
         return Node(self.name, takes, gives, self.attrs, mesh, self.origin, self.location)
+
+    def copy(self) -> "Node":
+        """As `dataclasses.replace` with no changes, which takes ten times as long."""
+        slots = self.operands, self.results
+        return Node(self.name, *slots, self.attrs, self.mesh, self.origin, self.location, self.blocks)
 
 
 @dataclass(eq=False, slots=True)
@@ -276,7 +287,9 @@ def renamed(node: Node, replacements: Mapping[Value, Value]) -> Node:
     """A node with its operands replaced: a copy, unless none of them is."""
     if not replacements or (operands := _replaced(node.operands, replacements)) is node.operands:
         return node
-    return replace(node, operands=operands)
+    made = node.copy()
+    made.operands = operands
+    return made
 
 
 def operand_mesh(node: Node) -> Mesh | None:

@@ -71,12 +71,11 @@ class _Elimination:
         return np.asarray(total.min(axis=0) if len(total) > 1 else total[0].copy())
 
     def choose(self, neighbours: tuple[int, ...]) -> int:
+        """The variable's best value, given those of its neighbours."""
         if neighbours not in self.best:
             total: Any = 0
             for part in self.parts:
-                total = (
-                    total + part[(slice(None), *[n * (k > 1) for n, k in zip(neighbours, part.shape[1:])])]
-                )
+                total = total + part[:, *[n * (k > 1) for n, k in zip(neighbours, part.shape[1:])]]
             self.best[neighbours] = int(total.argmin())
         return self.best[neighbours]
 
@@ -234,10 +233,11 @@ class _Chains:
             self.constant += float(costs)
 
     def _sum(self, first: Costs, second: Costs) -> Costs:
-        if (key := (id(first), id(second))) not in self._sums:
+        known = self._sums.get(key := (id(first), id(second)))
+        if known is None:
             total = first + second
-            self._sums[key] = self._shared(total) if total.ndim == 1 else total, (first, second)
-        return self._sums[key][0]
+            known = self._sums[key] = self._shared(total) if total.ndim == 1 else total, (first, second)
+        return known[0]
 
     def _shared(self, costs: Costs) -> Costs:
         return self._distinct.setdefault((costs.shape, costs.tobytes()), costs)

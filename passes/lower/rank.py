@@ -190,20 +190,19 @@ class Lowering:
         self._superseded.update(leaves(old for old, new in zip(operands, local.operands) if old != new))
 
     def _step(self, node: Node, nodes: list[Node]) -> None:
-        pairs = steps_of(node)
-        steps, tensors = [step for step, _ in pairs], [tensor for _, tensor in pairs]
-        operands, results = leaves(node.operands), leaves(node.results)
-        if (key := (*pairs, is_async := bool(node.attrs.get(ASYNC)))) not in self._steps:
-            find = partial(_action, steps, tensors, is_async)
-            self._steps[key] = find(self.rank), partial(_step_attrs, find)
-        action, attrs = self._steps[key]
+        pairs, operands, results = steps_of(node), leaves(node.operands), leaves(node.results)
+        known = self._steps.get(key := (*pairs, is_async := bool(node.attrs.get(ASYNC))))
+        if known is None:
+            find = partial(_action, [step for step, _ in pairs], [tensor for _, tensor in pairs], is_async)
+            known = self._steps[key] = find(self.rank), partial(_step_attrs, find)
+        action, attrs = known
         if action is None or not action.gives:
             self._values.update(
                 (new, self._values[old]) for old, new in zip(operands, results) if old in self._values
             )
         if action is None:
             return
-        if action.takes and not all(value in self._values for value in operands):
+        if action.takes and not all(map(self._values.__contains__, operands)):
             raise CompileError("an operand is on another mesh: run dist-propagate first", node.location)
         taken = [self._values[value] for value in operands] if action.takes else []
         given = list(map(self._define, results)) if action.gives else []

@@ -11,7 +11,6 @@ from distir.convert.legalize import default_target, legalize
 from distir.convert.to_xdsl import write
 from distir.errors import CompileError
 from distir.graph.nodes import UPSTREAM_DIALECTS, Block, Node, port
-from distir.layout import Tensor
 from distir.planning.cost import CostModel
 from distir.runtime.manifest import Manifest, Port
 from distir.support import paused_gc
@@ -166,9 +165,7 @@ class Plan:
     def manifest(self) -> Manifest:
         def ports(nodes: Mapping[str, Node]) -> dict[str, Port]:
             values = {name: (port(node), node) for name, node in nodes.items()}
-            return {
-                name: Port(Tensor(v.shape, v.dtype), layout_of(v, node)) for name, (v, node) in values.items()
-            }
+            return {name: Port(v.type, layout_of(v, node)) for name, (v, node) in values.items()}
 
         program = self.propagated
         return Manifest(self.ranks, ports(program.inputs()), ports(program.outputs()), ports(program.state()))

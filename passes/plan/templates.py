@@ -69,15 +69,13 @@ class Template:
         return {find: find(rank) for find in self._finders}
 
     def _with(self, block: Block, attrs: _Attrs) -> Block:
-        by_rank = self._lowering.by_rank
-        nodes = [
-            replace(node, blocks=[self._with(inner, attrs) for inner in node.blocks])
-            if node.blocks
-            else replace(node, attrs=attrs[by_rank[node]])
-            if node in by_rank
-            else node
-            for node in block.nodes
-        ]
+        by_rank, nodes = self._lowering.by_rank, list(block.nodes)
+        for at, node in enumerate(nodes):
+            if node.blocks:
+                nodes[at] = replace(node, blocks=[self._with(inner, attrs) for inner in node.blocks])
+            elif node in by_rank:
+                nodes[at] = node.copy()
+                nodes[at].attrs = attrs[by_rank[node]]
         return replace(block, nodes=nodes)
 
     @cached_property

@@ -16,7 +16,7 @@ from distir.graph.nodes import (
     leaves,
     pruned,
 )
-from distir.layout import Layout, Mesh, Tensor
+from distir.layout import Layout, Mesh
 from distir.planning.cost import CostModel
 from distir.planning.factors import Split
 from distir.planning.reshard import plan_between
@@ -45,7 +45,7 @@ def laid_out(value: Value, layout: Layout | None) -> Value:
     """A new version of `value`. Only a whole tensor can be a known constant."""
     tensor = value.tensor
     if tensor.value is not None and layout and not layout.is_replicated:
-        tensor = Tensor(tensor.shape, tensor.dtype)
+        tensor = value.type
     return Value(tensor, layout, value.opaque, value)
 
 
@@ -120,7 +120,7 @@ class Emitter:
         versions = self.versions[source]
         # Other meshes may not take part in the branch or loop that we are in.
         meshes = (layout.mesh, _layout(versions[0]).mesh)
-        tensor = Tensor(source.shape, source.dtype)
+        tensor = source.type
         offers: list[tuple[float, int, int, Version]] = []
         refusal = None
         for version in versions:

@@ -35,8 +35,7 @@ class Pricing:
 
     def tensor(self, value: Value) -> Tensor:
         """The type at which a value is priced."""
-        tensor = self._usual.get(value, value).tensor
-        return tensor if tensor.value is None else Tensor(tensor.shape, tensor.dtype)
+        return self._usual.get(value, value).type
 
     def weight(self, value: Value) -> int:
         """How many times over the moving of a value counts."""

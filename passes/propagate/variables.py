@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from distir.graph.nodes import Value
-from distir.layout import Layout, Mesh, Tensor
+from distir.layout import Layout, Mesh
 from distir.layout.layout import shared_layout
 from distir.planning.choices import Bound, Chooser
 from distir.planning.search import Edge, Problem
@@ -68,8 +68,7 @@ class Variables:
 
     def free(self, value: Value, mesh: Mesh, pending: bool, held: float = 0) -> Chooser:
         """The options of a tensor that may lie in any way, and may be a `pending` sum."""
-        tensor = Tensor(value.shape, value.dtype)
-        return self._carrying(tensor, mesh, pending, held, self._pricing.tensor(value))
+        return self._carrying(value.type, mesh, pending, held, self._pricing.tensor(value))
 
     def connect(self) -> None:
         """Join each value to its users."""
