@@ -24,8 +24,6 @@ from distir.graph.nodes import (
     Value,
     leaves,
     port,
-    read_by,
-    substitute,
 )
 from distir.layout import Layout, Mesh
 from distir.layout.mesh import MeshLike, as_mesh
@@ -63,8 +61,7 @@ def parse_shards(options: Iterable[str]) -> dict[str, LayoutLike]:
 
 
 def annotate_graph(block: Block, mesh: Mesh | None, placements: Mapping[str, LayoutLike]) -> Block:
-    """Change `block` as `annotate` says, and move each input's own `shard_tensor` into its type."""
-    fold_shard_tensors(block)
+    """Change `block` as `annotate` says."""
     block.mesh = block.mesh or mesh
     if not placements:
         return block
@@ -127,24 +124,6 @@ def _layout(name: str, spelling: LayoutLike, mesh: Mesh | None, node: Node) -> L
         return parse_layout(spelling, mesh, port(node).ndim)
     except LayoutError as error:
         raise LayoutError(f"{name}: {error.cause}", node.location) from None
-
-
-def fold_shard_tensors(block: Block) -> None:
-    """An input without a layout arrives as the first `shard_tensor` on it says."""
-    if SHARD_TENSOR not in block.op_names():
-        return
-    plain = {value: node for node in block.inputs().values() if (value := port(node)).layout is None}
-    renamed: dict[Value, Value] = {}
-    kept = []
-    for node in block.nodes:
-        if node.name == SHARD_TENSOR and (source := plain.pop(value := leaves(node.operands)[0], None)):
-            renamed[value] = leaves(node.results)[0]
-            source.results = node.results
-        else:
-            kept.append(node)
-    block.nodes = kept
-    if not renamed.keys().isdisjoint(read_by(kept)):
-        substitute(block, renamed)
 
 
 @dataclass(frozen=True)

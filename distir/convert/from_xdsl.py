@@ -47,6 +47,7 @@ from distir.graph.nodes import (
     leaves,
     operand_mesh,
     port,
+    read_by,
     substitute,
 )
 from distir.layout import DYNAMIC, Layout, Tensor
@@ -58,13 +59,17 @@ from distir.support import paused_gc
 
 _NOT_ALWAYS_NODES = frozenset({
     "cf.yield", "func.return", "scf.yield", "pir.null", "builtin.combine", "builtin.split", "builtin.slice",
-    "func.call", "tensor.from_elements", "tensor.extract", "tensor.cast", *COPIES,
+    "func.call", "tensor.from_elements", "tensor.extract", "tensor.cast", SHARD_TENSOR, *COPIES,
 })  # fmt: skip
 _NOT_A_TENSOR = Tensor((), "undefined")
 
 
 def read(module: ModuleOp) -> Block:
-    """The module's graph. Each input that an in-place op overwrites gets an output with `state:true`."""
+    """The module's graph.
+
+    An input without a layout takes that of its first `shard_tensor`. Each input that an in-place op overwrites
+    gets an output with `state:true`.
+    """
     if not isinstance(module, ModuleOp):
         raise CompileError(
             f"expected a module, as distir.load and distir.parse give, not a {type(module).__name__}"
@@ -115,12 +120,13 @@ class _Reader:
         self.aliases = Aliases()
         self.literals: dict[tuple[Any, ...], tuple[Any, ...] | None] = {}
         self.ports: dict[tuple[str, bool, bool], Node] = {}
-        self.arrives_as: dict[Value, Value] = {}
-        self.unsharded: set[Value] = set()
+        self.unsharded: dict[Value, Node] = {}
+        """The inputs that have no layout so far."""
         self.root = Block(module=module)
         self.attrs = OpAttributes(self.root)
-        self.copies: dict[Value, Value] = {}
-        """The original of each copy that the writer made for an in-place op. The graph needs none."""
+        self.same: dict[Value, Value] = {}
+        """What the graph has in place of some values: the original of each copy that the writer made for an
+        in-place op, and each input as its `shard_tensor` lays it out."""
         self.random_ops = 0
         self.cut = CutNumbers()
         self.corrections = Corrections()
@@ -140,16 +146,15 @@ class _Reader:
         if self.aliases.successor:
             self.add_state_outputs()
         self.aliases.prune(block)
-        if self.copies:
-            substitute(block, self.copies)
+        if self.same and not self.same.keys().isdisjoint(read_by(block.nodes)):
+            substitute(block, {old: self.same.get(new, new) for old, new in self.same.items()})
         return block
 
     def add_state_outputs(self) -> None:
         stated = self.root.state()
         for name, node in self.root.inputs().items():
-            first = self.arrives_as.get(port(node), port(node))
-            if first in self.aliases.successor and name not in stated:
-                last, attrs = self.aliases.latest(first), {"output_name": name, "state": True}
+            if port(node) in self.aliases.successor and name not in stated:
+                last, attrs = self.aliases.latest(port(node)), {"output_name": name, "state": True}
                 self.root.nodes.append(Node(SHADOW_OUTPUT, [last], [], attrs, location=node.location))
 
     def function(self, func: Operation) -> None:
@@ -167,7 +172,9 @@ class _Reader:
                 value.layout = layout.layout(value.ndim)
             value.name = name
             about = {"name": name, "shape": value.shape, "dtype": Word(value.dtype)}
-            block.nodes.append(Node(DATA, [], [value], about))
+            block.nodes.append(node := Node(DATA, [], [value], about))
+            if value.layout is None:
+                self.unsharded[value] = node
         self.fill(block, body)
         names = _port_names(func, attrs, "output_names", [f"result{at}" for at in range(len(block.yields))])
         block.nodes += [Node(SHADOW_OUTPUT, [v], [], {"output_name": n}) for n, v in zip(names, block.yields)]
@@ -189,7 +196,7 @@ class _Reader:
         first = self.ports.setdefault((name, is_input, "state" in node.attrs), node)
         if first is node:
             if is_input and value.layout is None:
-                self.unsharded.add(value)
+                self.unsharded[value] = node
             return node
         held = port(first)
         if not is_input or held.tensor != value.tensor or not (held.layout and value.layout):
@@ -227,6 +234,8 @@ class _Reader:
 
     def rename(self, op: Operation, name: str, operands: list[Slot], block: Block) -> bool:
         """Follow an op that only gives values other names. False if this one does more."""
+        if name == SHARD_TENSOR:
+            return self.shard_input(op, operands, block)
         if name in ("cf.yield", "func.return", "scf.yield"):
             block.yields = leaves(operands)
         elif name == "pir.null":
@@ -239,7 +248,7 @@ class _Reader:
             self.slots[op.results[0]] = operands[0]
         elif SPARES_OPERAND in op.attributes and len(op.operands) == 1:
             for copy, original in zip(leaves(self.define(op.results)), leaves(operands)):
-                self.copies[copy] = original
+                self.same[copy] = original
         else:
             return False
         return True
@@ -277,17 +286,20 @@ class _Reader:
         elif op.name.startswith(UPSTREAM_DIALECTS) and not node.blocks and (mesh := operand_mesh(node)):
             for value in (value for value in leaves(node.results) if value.is_scalar):
                 value.layout = Layout.replicated(mesh, 0)
-        if name == SHARD_TENSOR and block is self.root:
-            self.shard_input(node, op)
         block.nodes.append(node)
         self.aliases.follow(node, entry, block)
 
-    def shard_input(self, node: Node, op: Operation) -> None:
-        """An input and its first `shard_tensor` are one tensor, so overwriting either changes both."""
-        for plain, sharded in zip(leaves(node.operands), leaves(node.results)):
-            if plain in self.unsharded:
-                self.unsharded.remove(plain)
-                self.slots[op.operands[0]] = self.arrives_as[plain] = sharded
+    def shard_input(self, op: Operation, operands: list[Slot], block: Block) -> bool:
+        """Give an input the type of its first `shard_tensor`. False if this op is another `shard_tensor`."""
+        plain = operands[0]
+        if block is not self.root or not isinstance(plain, Value) or plain not in self.unsharded:
+            return False
+        node = self.unsharded.pop(plain)
+        node.results = self.define(op.results)
+        # They are one tensor, so overwriting either changes both.
+        for value in operands_of(op):
+            self.slots[value] = self.same[plain] = port(node)
+        return True
 
     def alias(self, op: Operation, name: str, members: list[Value]) -> None:
         parts: Sequence[Slot] = [members] if name == "builtin.combine" else members

@@ -10,7 +10,6 @@ from distir.convert.from_xdsl import read
 from distir.convert.to_xdsl import rewrite
 from distir.graph.nodes import Block
 
-from ..annotate import fold_shard_tensors
 from .batch_indices import gather_within_rows
 from .computed_shapes import fold_computed_shapes
 from .list_ops import split_list_ops
@@ -19,7 +18,6 @@ from .shape_operands import detach_operands
 
 def canonicalize(program: Block) -> None:
     """Change a program in place. Doing so again changes nothing."""
-    fold_shard_tensors(program)
     split_list_ops(program)
     fold_computed_shapes(program)
     gather_within_rows(program)
