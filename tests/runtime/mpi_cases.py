@@ -213,7 +213,8 @@ def updates_in_place():
     module, inputs = perceptron(layers=4, rows=8, width=400)
     for placement, stages in ("R", 1), ("S[0]", 1), ("S[0]", 2):
         annotated = distir.annotate(module, Mesh("4"), {"x": "S[0]", "w*": placement})
-        cost = distir.CostModel(overlap=stages > 1)
+        # With so little latency, no plan gains by resharding the weights, which would give them new memory.
+        cost = distir.CostModel(latency=1e-7, overlap=stages > 1)
         places = same_training(module, distir.partition(annotated, cost, stages=stages), inputs, steps=3)
         assert places[-1] and places[-1] == places[-2]
 
