@@ -7,9 +7,10 @@ from xdsl.ir import Attribute, Operation, Region, SSAValue
 from xdsl.ir import Block as IRBlock
 
 from distir.dialects.attributes import OP_MESH, SPARES_OPERAND, attribute_of
-from distir.dialects.naming import create_op, pir_name
+from distir.dialects.naming import as_declared, create_op, op_class, pir_name
 from distir.dialects.pir import OpaqueOp
 from distir.dialects.types import NULL_TYPE, tensor_type, vec_type
+from distir.dialects.xdsl_internals import new_op
 from distir.graph.liveness import Flights, LastUses, last_uses, shared_by_tasks
 from distir.graph.nodes import (
     MERGED,
@@ -38,7 +39,7 @@ class Writer:
         self.read_only, self.names_values = read_only, names_values
         self.values: dict[Value, SSAValue] = {}
         self.flights = Flights()
-        self.converted: dict[int, tuple[Mapping[str, Any], dict[str, Attribute]]] = {}
+        self.converted: dict[tuple[str, int], tuple[Mapping[str, Any], Mapping[str, Attribute]]] = {}
 
     def type(self, slot: Slot) -> Attribute:
         if isinstance(slot, Value):
@@ -125,30 +126,30 @@ class Writer:
         operands = [self.operand(slot, ops) for slot in slots] if slots else []
         attributes = self.attributes(node)
         if node.mesh is not None and node.name != PYLAYER and node.mesh != typed_mesh(node):
-            attributes[OP_MESH] = attribute_of(node.mesh)
+            attributes = {**attributes, OP_MESH: attribute_of(node.mesh)}
         regions = list(map(self.region, node.blocks)) if node.blocks else ()
         types = list(map(self.type, node.results))
-        if node.origin is None:
-            return create_op(node.name, operands, types, attributes, regions, node.location)
-        op = create_op(node.name, operands, types, attributes, regions)
-        op.location = node.origin.location  # which is quicker than making its equal
+        location = None if node.origin else node.location
+        op = new_op(op_class(node.name), operands, types, attributes, regions, location)
+        if node.origin:  # which is quicker than making its equal
+            op.location = node.origin.location
         return op
 
-    def attributes(self, node: Node, without: Container[str] = ()) -> dict[str, Attribute]:
+    def attributes(self, node: Node, without: Container[str] = ()) -> Mapping[str, Attribute]:
         """A node's attributes. Each keeps the type or kind that it had in the source."""
-        known = self.converted.get(id(node.attrs))
+        known = self.converted.get(key := (node.name, id(node.attrs)))
         if known is None:
             origin = node.origin
             if origin and pir_name(origin).removeprefix(MERGED) != node.name.removeprefix(MERGED):
                 origin = None
             old = origin.attributes | origin.properties if origin else {}
             made = {
-                key: attribute_of(value, old.get(key))
-                for key, value in node.attrs.items()
-                if key not in without
+                name: attribute_of(value, old.get(name))
+                for name, value in node.attrs.items()
+                if name not in without
             }
-            known = self.converted[id(node.attrs)] = node.attrs, made
-        return known[1].copy()
+            known = self.converted[key] = node.attrs, as_declared(node.name, made)
+        return known[1]
 
 
 def own_origin(node: Node) -> Operation | None:

@@ -45,6 +45,9 @@ def create_op(
     location: Location | None = None,
 ) -> Operation:
     """An unverified op, by its name in pir text."""
-    if declared := _DECLARED.get(name):
-        attributes = declared.as_declared(attributes)
-    return new_op(op_class(name), operands, result_types, attributes, regions, location)
+    return new_op(op_class(name), operands, result_types, as_declared(name, attributes), regions, location)
+
+
+def as_declared(name: str, attributes: Mapping[str, Attribute]) -> Mapping[str, Attribute]:
+    """Some attributes in the types that an op's class declares for them, if it declares any."""
+    return _DECLARED[name].as_declared(attributes) if name in _DECLARED else attributes

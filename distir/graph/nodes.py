@@ -120,7 +120,7 @@ def regroup(like: Sequence[object], items: list[T]) -> list[T | list[T] | None]:
 class Node:
     """An op under its pir name. `attrs` holds Python values and is shared, so never change it in place.
 
-    `mesh` is where the op runs, and `origin` the xDSL op that it stems from.
+    `mesh` is where the op runs, and `origin` the xDSL op that it stems from. Only control flow has `blocks`.
     """
 
     name: str
@@ -172,7 +172,8 @@ class Block:
 
     def op_names(self) -> set[str]:
         """The names of the ops that occur at any depth."""
-        return {node.name for node in self.walk()}
+        names = {node.name for node in self.nodes}
+        return names if names.isdisjoint(CONTROL_FLOW) else {node.name for node in self.walk()}
 
     def inputs(self) -> dict[str, Node]:
         return {node.attrs[INPUT_NAMES[node.name]]: node for node in self.nodes if node.name in INPUT_NAMES}

@@ -184,13 +184,15 @@ class _Chains:
         self._distinct: dict[object, Costs] = {}
         for scope, costs in tables:
             self._add(scope, costs)
-        queue = [(work, v) for v, n in enumerate(sizes) if n > 1 and (work := self._work(v))]
-        heapq.heapify(queue)
+        works = [self._work(variable) if n > 1 else 0 for variable, n in enumerate(sizes)]
+        queue = sorted((work, variable) for variable, work in enumerate(works) if work)
         while queue:
             work, variable = heapq.heappop(queue)
-            if work == self._work(variable):
+            if work == works[variable]:
+                works[variable] = 0
                 for other in self._eliminate(variable):
-                    if work := self._work(other):
+                    works[other] = work = self._work(other)
+                    if work:
                         heapq.heappush(queue, (work, other))
 
     def core(self) -> tuple[dict[int, Costs], dict[tuple[int, int], Costs]]:
@@ -209,7 +211,7 @@ class _Chains:
         )
 
     def _work(self, variable: int) -> int:
-        """The size of the table that eliminating a variable sums; 0 if it is gone, or must stay."""
+        """The size of the table that eliminating a variable sums; 0 if it has none, or must stay."""
         around, work = self.pairs[variable], self.sizes[variable]
         if len(around) > 2 or (not around and self.own[variable] is None):
             return 0

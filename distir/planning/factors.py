@@ -114,11 +114,11 @@ class Factors(NamedTuple):
         """The layouts that the op needs of its operands, and those that it gives its results."""
         passed = list(zip(self.linear, split[len(self.sizes) :]))
 
-        def reduced(*tensors: tuple[int, ...]) -> list[tuple[int, str]]:
+        def reduced(kept: tuple[int, ...]) -> list[tuple[int, str]]:
             return [
                 (axis, kind)
                 for factor, kind in enumerate(self.reductions)
-                if kind and split[factor] and not any(factor in dims for dims in tensors)
+                if kind and factor not in kept
                 for axis in split[factor]
             ]
 
@@ -133,7 +133,7 @@ class Factors(NamedTuple):
         for at, dims in enumerate(self.operands):
             pending = [(axis, kind) for (kind, members), axes in passed if at in members for axis in axes]
             if at in self.addends:
-                pending += reduced(self.of_tensor(at), self.of_tensor(first))
+                pending += reduced(self.of_tensor(at) + self.of_tensor(first))
             operands.append(layout(at, dims, pending))
         through = [(axis, kind) for (kind, _), axes in passed for axis in axes]
         results = [

@@ -103,15 +103,21 @@ class MeshAssignment:
         placed = len(self.mesh)
         if placed < len(self._nodes):
             for node in self._nodes:
-                if node not in self.mesh:
-                    values = [value for value in uses(node) if value in self.home]
-                    # What cannot travel decides: a rank's own values, and tensor arrays.
-                    rooted = [value for value in values if value.opaque or value in self.local]
-                    if (entry := lookup(node.name)) and entry.optimizer_state:  # a step stays with its weight
-                        rooted += [value for value in leaves(node.operands[:1]) if value in self.home]
-                    if meshes := list(dict.fromkeys(self.home[value] for value in rooted or values)):
-                        self._put(node, meshes[0] if len(meshes) == 1 else self._latest_stage(meshes))
+                if node not in self.mesh and (meshes := self._homes_of_operands(node)):
+                    self._put(node, meshes[0] if len(meshes) == 1 else self._latest_stage(meshes))
         return len(self.mesh) > placed
+
+    def _homes_of_operands(self, node: Node) -> list[Mesh]:
+        """The meshes on which a node might run, to be with what it reads."""
+        values = list(filter(self.home.__contains__, uses(node)))
+        homes = list(map(self.home.__getitem__, values))
+        if not homes or homes.count(homes[0]) == len(homes):
+            return homes[:1]
+        # What cannot travel decides: a rank's own values, and tensor arrays.
+        rooted = [value for value in values if value.opaque or value in self.local]
+        if (entry := lookup(node.name)) and entry.optimizer_state:  # a step stays with its weight
+            rooted += [value for value in leaves(node.operands[:1]) if value in self.home]
+        return list(dict.fromkeys(self.home[value] for value in rooted or values))
 
     def _latest_stage(self, meshes: list[Mesh]) -> Mesh:
         """A pipeline flows on to the stage met last, and a stage beats the whole mesh around it."""

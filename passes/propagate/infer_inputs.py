@@ -2,13 +2,16 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
 
 from distir.graph.control_flow import ControlFlow
 from distir.graph.nodes import OUTPUT_NAMES, SHARD_TENSOR, Block, Node, Value, leaves, port
-from distir.layout import DYNAMIC, Layout, Mesh
+from distir.layout import DYNAMIC, Layout
+from distir.layout.layout import shared_layout
 from distir.ops.registry import lookup
 from distir.planning.choices import Chooser
-from distir.planning.factors import Factors
+from distir.planning.factors import Split
 
 from ..signatures import Signatures
 from .assign_meshes import MeshAssignment
@@ -16,26 +19,37 @@ from .assign_meshes import MeshAssignment
 Axes = tuple[int, ...]
 
 
+_Changed = list[tuple[int, int, Axes]]
+"""Dimensions, each as its tensor, its place in that, and the axes that now split it."""
+
+
+class _Spreader:
+    """How splits spread among the tensors of one kind of op. Repeated layers ask the same again and again."""
+
+    def __init__(self, chooser: Chooser) -> None:
+        self._factors, self.mesh, self.unsplit = chooser.factors, chooser.mesh, chooser.factors.unsplit
+        self.spread = cache(self._spread)
+
+    def _spread(self, before: Split, tensor: int, dim: int, axes: Axes) -> tuple[Split, _Changed]:
+        """The op's split once `axes` have reached a dimension, and the dimensions whose splits that changes."""
+        factors, split, changed = self._factors, before, []
+        for factor, share in factors.shares(self.mesh, tensor, dim, axes):
+            split = factors.widened(self.mesh, split, factor, share)
+        for at, dims in enumerate(factors.operands + factors.results):
+            for there in range(len(dims)):
+                members = factors.of_dim(at, there)
+                if any(split[factor] != before[factor] for factor in members):
+                    changed.append((at, there, tuple(axis for factor in members for axis in split[factor])))
+        return split, changed
+
+
+@dataclass(slots=True)
 class _Tie:
     """Tensors whose dimensions share factors, and the axes that have reached those factors so far."""
 
-    def __init__(self, factors: Factors, values: list[Value], mesh: Mesh) -> None:
-        self.factors, self.values, self.mesh = factors, values, mesh
-        self.dims = factors.operands + factors.results
-        self.split = factors.unsplit
-
-    def accept(self, tensor: int, dim: int, axes: Axes) -> Iterator[tuple[Value, int, Axes]]:
-        """Take in the split of one dimension, and give the dimensions whose splits that changes."""
-        before = self.split
-        for factor, share in self.factors.shares(self.mesh, tensor, dim, axes):
-            self.split = self.factors.widened(self.mesh, self.split, factor, share)
-        if self.split == before:
-            return
-        for at, (value, dims) in enumerate(zip(self.values, self.dims)):
-            for there in range(len(dims)):
-                members = self.factors.of_dim(at, there)
-                if any(self.split[factor] != before[factor] for factor in members):
-                    yield value, there, tuple(axis for factor in members for axis in self.split[factor])
+    spreader: _Spreader
+    values: list[Value]
+    split: Split
 
 
 def infer_inputs(
@@ -47,9 +61,11 @@ def infer_inputs(
     ties: dict[Value, list[tuple[_Tie, int]]] = {}
     if not reached:
         return {value: bound[value] for value in inputs}
+    spreader_of = cache(_Spreader)
     for node in program.walk():
-        for tie in _ties(node, assignment, signatures):
-            for at, value in enumerate(tie.values):
+        for chooser, values in _ties(node, assignment, signatures):
+            tie = _Tie(spreader := spreader_of(chooser), values, spreader.unsplit)
+            for at, value in enumerate(values):
                 ties.setdefault(value, []).append((tie, at))
     queue = deque(
         (value, layout.mesh, dim, axes)
@@ -60,13 +76,16 @@ def infer_inputs(
     while queue:
         value, mesh, dim, axes = queue.popleft()
         for tie, at in ties.get(value, ()):
-            for other, there, cuts in tie.accept(at, dim, axes) if tie.mesh == mesh else ():
-                if other not in bound and assignment.home.get(other) == mesh:
+            if tie.spreader.mesh != mesh:
+                continue
+            tie.split, changed = tie.spreader.spread(tie.split, at, dim, axes)
+            for tensor, there, cuts in changed:
+                if (other := tie.values[tensor]) not in bound and assignment.home.get(other) == mesh:
                     held = reached.setdefault(other, [()] * other.ndim)
                     if _deepens(held, there, cuts) and _fits(other.shape[there], mesh.parts(cuts)):
                         held[there] = cuts
                         queue.append((other, mesh, there, cuts))
-    layouts = {v: bound.get(v) or Layout(assignment.home[v], tuple(reached[v])) for v in inputs}
+    layouts = {v: bound.get(v) or shared_layout(assignment.home[v], tuple(reached[v])) for v in inputs}
     for weight, state in _optimizer_state(program):
         like = bound.get(weight) or layouts.get(weight)
         if like and state in reached and state.shape == weight.shape and assignment.home[state] == like.mesh:
@@ -93,7 +112,10 @@ def _optimizer_state(program: Block) -> Iterator[tuple[Value, Value]]:
                 yield from ((weight, v) for v in leaves(node.operands[at] for at in entry.optimizer_state))
 
 
-def _ties(node: Node, assignment: MeshAssignment, signatures: Signatures) -> list[_Tie]:
+def _ties(
+    node: Node, assignment: MeshAssignment, signatures: Signatures
+) -> list[tuple[Chooser, list[Value]]]:
+    """The groups of tensors that a node ties together, each with the factors that they share."""
     mesh, operands, results = assignment.mesh.get(node), leaves(node.operands), leaves(node.results)
     if mesh is None or node in assignment.local_nodes or not (operands or node.blocks):
         return []
@@ -105,9 +127,7 @@ def _ties(node: Node, assignment: MeshAssignment, signatures: Signatures) -> lis
     elif node.name.startswith("dist_op."):
         return []
     else:
-        return [_Tie(signatures.of(node, mesh).factors, operands + results, mesh)]
+        return [(signatures.of(node, mesh).chooser, operands + results)]
     return [
-        _Tie(Chooser.carrying(b.tensor, assignment.home[b], False).factors, [a, b], assignment.home[b])
-        for a, b in same
-        if a.ndim == b.ndim
+        (Chooser.carrying(b.tensor, assignment.home[b], False), [a, b]) for a, b in same if a.ndim == b.ndim
     ]

@@ -156,7 +156,7 @@ class HostWriter(Writer):
         if not is_foreign(node):
             return super().op(node, slots, ops)
         origin: Operation = node.origin
-        attributes = self.attributes(node, DERIVED if node.name.startswith(UPSTREAM_DIALECTS) else ())
+        attributes = dict(self.attributes(node, DERIVED if node.name.startswith(UPSTREAM_DIALECTS) else ()))
         if node.blocks:
             operands, types, regions = self._structured_control_flow(node, ops)
         else:
