@@ -1,9 +1,10 @@
 """A training step of a two-layer Llama with AdamW on two gloo ranks: distir beside PyTorch's own ways.
 
-    python benchmarks/torch_step.py [--compiled] [--width 64 512]
+    python benchmarks/torch_step.py [--compiled] [--mkl] [--width 64 512]
 
 Each figure is the median of rounds that alternate between the contenders. `--compiled` adds distir, the
-tensor-parallel styles and FSDP2 under Inductor, which takes minutes. It needs distir[torch] and transformers.
+tensor-parallel styles and FSDP2 under Inductor, which takes minutes. `--mkl` turns oneDNN off, so that all
+contenders multiply with the same kernel. It needs distir[torch] and transformers.
 """
 
 import argparse
@@ -128,6 +129,7 @@ def compare(width, compiled):
 
 def run(rank, store, args):
     dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
+    torch.backends.mkldnn.enabled = not args.mkl
     for width in args.width:
         compare(width, args.compiled)
     dist.barrier()  # gloo aborts a process that exits while its threads still hold tensors
@@ -137,6 +139,7 @@ def run(rank, store, args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--compiled", action="store_true")
+    parser.add_argument("--mkl", action="store_true")
     parser.add_argument("--width", type=int, nargs="+", choices=SIZES, default=list(SIZES))
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(run, (f"{folder}/store", parser.parse_args()), nprocs=2)

@@ -6,6 +6,7 @@ from .explain import Explained
 from .explain.causes import CauseKind
 from .explain.explanation import Collective, Explanation, Move
 from .explain.reasons import Reason, Sites, Verdict
+from .names import as_globs
 from .options import Choice, parse_sizes
 from .plan import Plan
 from .plan.report import Load
@@ -23,6 +24,7 @@ __all__ = [
     "Sites",
     "Verdict",
     "annotate",
+    "as_globs",
     "parse_shards",
     "parse_sizes",
     "partition",

@@ -1,11 +1,8 @@
 """dist-annotate: fixes the layouts of inputs and outputs by name."""
 
-import difflib
-import fnmatch
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -14,7 +11,7 @@ from xdsl.passes import ModulePass
 from distir.arguments import unexpected
 from distir.convert.from_xdsl import read
 from distir.convert.to_xdsl import rewrite, write
-from distir.errors import LayoutError, printable
+from distir.errors import LayoutError
 from distir.graph.nodes import (
     RESHARD,
     SHARD_TENSOR,
@@ -29,9 +26,8 @@ from distir.layout import Layout, Mesh
 from distir.layout.mesh import MeshLike, as_mesh
 from distir.layout.spelling import LayoutLike, parse_layout, parse_mesh
 
+from .names import match_names
 from .options import AUTO_INPUTS
-
-T = TypeVar("T")
 
 _EQUALS = re.compile(r"=(?!\s*[-+\d]|[^()]*\))")
 """An `=` that is neither in a placement, as in `Shard(dim=0)`, nor in a mesh, as in `dp=2`."""
@@ -94,29 +90,6 @@ def annotate_graph(block: Block, mesh: Mesh | None, placements: Mapping[str, Lay
                 result.layout = layout
     block.nodes = [n for node in block.nodes for n in (before.get(node), node, after.get(node)) if n]
     return block
-
-
-def match_names(patterns: Mapping[str, T], names: Collection[str], what: str) -> dict[str, T]:
-    """What is given for each name. An exact name beats a glob, and a later glob an earlier one."""
-    exact: dict[str, T] = {}
-    globbed: dict[str, T] = {}
-    escaped = {_escaped(name): name for name in names}
-    for given, spelling in patterns.items():
-        pattern = given.strip()
-        readings = (given, escaped.get(_escaped(given)), pattern)
-        if found := [name for name in readings if name is not None and name in names]:
-            exact[found[0]] = spelling
-        elif matches := [name for name in names if fnmatch.fnmatchcase(name, pattern)]:
-            globbed |= dict.fromkeys(matches, spelling)
-        else:
-            near = difflib.get_close_matches(pattern, names, n=5, cutoff=0)
-            raise LayoutError(f"no {what} matches {pattern!r}; the nearest are {', '.join(near) or 'none'}")
-    return globbed | exact
-
-
-def _escaped(name: str) -> bytes:
-    """A name as it prints in any locale, which is how it comes back when it is pasted."""
-    return printable(name).encode("ascii", "backslashreplace")
 
 
 def _layout(name: str, spelling: LayoutLike, mesh: Mesh | None, node: Node) -> Layout:

@@ -25,7 +25,7 @@ from distir.layout import DYNAMIC, Shape, Tensor
 from distir.layout.tensor import as_shape, parse_shape, shapes_agree
 from distir.ops.analysis import call_of, fold, implied_shapes
 
-from .annotate import match_names
+from .names import match_names
 from .options import SizesLike, stored_shapes
 
 

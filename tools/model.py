@@ -173,9 +173,9 @@ def shard_options(args: argparse.Namespace, plan: "Plan") -> list[str]:
         layouts = {name: replace(layout, mesh=whole) for name, layout in layouts.items()}
     given = _spelled(args, layouts, None)
     if len(given) > _MOST_NAMED:
-        from .globs import folded
+        from distir.passes import as_globs
 
-        given = folded(given, plan.manifest.outputs)
+        given = as_globs(given, plan.manifest.outputs)
     return [
         f"--shard{'=' if name.startswith('-') else ' '}{shlex.quote(f'{printable(name)}={placements}')}"
         for name, placements in given.items()

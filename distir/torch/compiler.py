@@ -14,8 +14,9 @@ from distir.errors import CompileError, LayoutError
 from distir.formats.cluster import load_cluster
 from distir.graph.nodes import port
 from distir.passes import partition
-from distir.passes.annotate import annotate_graph, match_names  # type: ignore[import-not-found, unused-ignore]
+from distir.passes.annotate import annotate_graph  # type: ignore[import-not-found, unused-ignore]
 from distir.passes.driver.optimizer_state import OptimizerState, held_bytes  # type: ignore[import-not-found, unused-ignore]
+from distir.passes.names import match_names  # type: ignore[import-not-found, unused-ignore]
 from distir.runtime.local import this_machine
 from distir.torch.arguments import Arguments
 from distir.torch.capture.joint import Capture, Mode, capture

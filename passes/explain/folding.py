@@ -1,26 +1,13 @@
 """Finds what repeats from layer to layer, in time linear in the program."""
 
-import re
 from array import array
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-_NUMBER = re.compile(r"([0-9]+)")
 _PERIODS_TRIED = 24
 _LONGEST_PERIOD = 4096
 _LEAST_SAVED = 8
 """A short repeat is easier to read written out."""
-
-
-def stem(name: str) -> tuple[str, ...]:
-    """A name without its numbers, which `l0_w` and `l95_w` share."""
-    return tuple(_NUMBER.split(name)[::2])
-
-
-def glob(names: Iterable[str]) -> str:
-    """One pattern for names of one stem, with a star for each number that varies."""
-    pieces = zip(*map(_NUMBER.split, set(names)))
-    return "".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces)
 
 
 class Run(NamedTuple):

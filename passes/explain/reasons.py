@@ -7,8 +7,8 @@ from typing import NamedTuple
 from distir.errors import Location
 from distir.layout import Layout
 
+from ..names import glob
 from .causes import CauseKind, Causes, Site
-from .folding import glob
 from .sightings import Sighting, Why
 from .trials import Alternative, Change, Trials
 

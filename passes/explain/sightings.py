@@ -24,10 +24,10 @@ from distir.planning.step import LOCAL_KINDS, Step
 from distir.planning.traffic import Route, step_traffic
 
 from ..box import layout_of, steps_of
+from ..names import stem
 from ..plan import Plan
 from ..splices import SplitSplice, split_splice
 from .causes import Cause, CauseKind, Causes, Site
-from .folding import stem
 from .roles import Part, Roles
 from .trials import Change, changed
 

@@ -11,10 +11,10 @@ from distir.layout import Layout, Mesh, Tensor
 from distir.planning.cost import CostModel
 from distir.planning.reshard import plan_reshard
 
-from ..annotate import match_names
 from ..flow import Flow
 from ..layers import Boundary, all_layers, boundaries, forward_layers, narrowest
 from ..lower.rank import meshes_of
+from ..names import match_names
 from ..options import Choice, Stages
 from ..timeline.meter import Meter
 

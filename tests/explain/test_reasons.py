@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 from cluster_files import cluster_dict, write_cluster
-from distir.passes.explain.folding import glob, runs
+from distir.passes.explain.folding import runs
+from distir.passes.names import glob
 from distir.passes.splices import split_splice
 from hypothesis import given, settings
 from hypothesis import strategies as st

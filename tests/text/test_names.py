@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from distir.passes.annotate import match_names
+from distir.passes.names import as_globs, match_names
 from distir.tools import opt
-from distir.tools.globs import folded
 from distir.tools.main import main
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -71,8 +70,8 @@ def test_many_inputs_are_printed_as_globs(capsys):
 
 def test_a_glob_has_exceptions_and_spares_outputs():
     inputs = {f"w{at}": "R" if at == 3 else "S[0]" for at in range(5)}
-    assert folded(inputs, ["y"]) == {"w*": "S[0]", "w3": "R"}
-    assert folded(inputs, ["w_out"]) == inputs
+    assert as_globs(inputs, ["y"]) == {"w*": "S[0]", "w3": "R"}
+    assert as_globs(inputs, ["w_out"]) == inputs
 
 
 SIMILAR = st.lists(st.sampled_from(["w", "w", ".", "0", "1", "2", "3", "*", "[", " "]), max_size=3).map(
@@ -84,7 +83,7 @@ SIMILAR = st.lists(st.sampled_from(["w", "w", ".", "0", "1", "2", "3", "*", "[",
 @example({"w0": "R", "w1": "R", "w*": "P", "w0.1": "P", "w1.1": "P"}, ["w1"])
 @given(st.dictionaries(SIMILAR, st.sampled_from("RP"), min_size=20), st.lists(SIMILAR, max_size=2))
 def test_globs_give_every_input_its_own_value_and_no_output_any(inputs, outputs):
-    patterns = folded(inputs, outputs)
+    patterns = as_globs(inputs, outputs)
     assert match_names(patterns, {*inputs, *outputs}, "name") == inputs and len(patterns) <= len(inputs)
 
 
