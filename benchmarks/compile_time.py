@@ -2,8 +2,8 @@
 
     python benchmarks/compile_time.py [--paddle PYTHON] [--only paddle|scaling|features]
 
-Each figure is the least wall time of three runs, each in a fresh process. For the passes alone, Paddle and distir
-take turns five times, so that a slow spell of the machine hits both. PYTHON has paddlepaddle.
+Each figure is the least wall time of three runs, each in a fresh process. For the passes alone, Paddle and
+distir take turns five times, so that a slow spell of the machine hits both. PYTHON has paddlepaddle.
 """
 
 import argparse

@@ -67,8 +67,8 @@ _NOT_A_TENSOR = Tensor((), "undefined")
 def read(module: ModuleOp) -> Block:
     """The module's graph.
 
-    An input without a layout takes that of its first `shard_tensor`. Each input that an in-place op overwrites
-    gets an output with `state:true`.
+    An input without a layout takes that of its first `shard_tensor`. Each input that an in-place op
+    overwrites gets an output with `state:true`.
     """
     if not isinstance(module, ModuleOp):
         raise CompileError(

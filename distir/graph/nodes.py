@@ -229,7 +229,7 @@ def pruned(nodes: Sequence[Node], wanted: Iterable[Value], removable: Callable[[
         if not live.isdisjoint(leaves(node.results)):
             _prune_within(node, removable)
             live.update(uses(node))
-            idle.remove(node)
+            idle.discard(node)
     return [node for node in nodes if node not in idle]
 
 

@@ -31,7 +31,7 @@ class _Spreader:
         self.spread = cache(self._spread)
 
     def _spread(self, before: Split, tensor: int, dim: int, axes: Axes) -> tuple[Split, _Changed]:
-        """The op's split once `axes` have reached a dimension, and the dimensions whose splits that changes."""
+        """The op's split once `axes` have reached a dimension, and the dimensions that it changes."""
         factors, split, changed = self._factors, before, []
         for factor, share in factors.shares(self.mesh, tensor, dim, axes):
             split = factors.widened(self.mesh, split, factor, share)

@@ -68,7 +68,7 @@ def test_an_overwritten_value_changes_under_its_old_name_but_not_in_a_resharded_
     (%4) = "pd_op.clip_" (%0, %2, %3) {} : (pd_dist.tensor<2xf32, PENDING>, tensor<1xf32>, tensor<1xf32>) -> tensor<2xf32>
     (%5) = "pd_op.fetch" (%0) {name:"old_name"} : (pd_dist.tensor<2xf32, PENDING>) -> tensor<2xf32>
     (%6) = "pd_op.fetch" (%1) {name:"copy"} : (pd_dist.tensor<2xf32, WHOLE>) -> tensor<2xf32>
-}"""
+}"""  # noqa: E501
     whole = "mesh_shape:[2],process_ids:[0,1],dims_mappings:[-1]"
     plan = distir.partition(
         distir.parse(text.replace("PENDING", f"{whole}, partial(0,SUM)").replace("WHOLE", whole))
@@ -174,7 +174,7 @@ def test_a_by_product_that_is_read_is_never_made_up():
     (%0) = "pd_op.data" () {name:"x"} : () -> tensor<2x3x4xf32>
     (%1, %2, %3) = "pd_op.instance_norm" (%0, <<NULL VALUE>>, <<NULL VALUE>>) {epsilon:1e-05} : (tensor<2x3x4xf32>, <<NULL TYPE>>, <<NULL TYPE>>) -> tensor<2x3x4xf32>, tensor<6xf32>, tensor<6xf32>
     (%4) = "pd_op.fetch" (%2) {name:"mean"} : (tensor<6xf32>) -> tensor<6xf32>
-}"""
+}"""  # noqa: E501
     module = distir.annotate(distir.parse(text), MESH, {"x": "S[2]"})
     with pytest.raises(distir.DistirError, match="distir does not compute it"):
         distir.run(distir.partition(module), random_inputs(module))
@@ -187,7 +187,7 @@ def test_ranks_that_view_a_new_sum_see_the_value_on_the_first_and_zeros_elsewher
     (%2) = "dist_op.dtensor_to_local" (%1) {} : (pd_dist.tensor<4xf32, MESH[-1], partial(0,SUM)>) -> tensor<4xf32>
     (%3) = "dist_op.dtensor_from_local" (%2) {} : (tensor<4xf32>) -> pd_dist.tensor<8xf32, MESH[0]>
     (%4) = "pd_op.fetch" (%3) {name:"y"} : (pd_dist.tensor<8xf32, MESH[0]>) -> tensor<8xf32>
-}"""
+}"""  # noqa: E501
     module = distir.parse(text.replace("MESH", "mesh_shape:[2],process_ids:[0,1],dims_mappings:"))
     for program in (module, distir.partition(module)):
         assert distir.run(program, {"x": np.array([1, -2, 3, -4], "float32")})["y"].tolist() == [

@@ -92,7 +92,7 @@ def test_a_bound_is_met_that_no_price_on_bytes_finds():
 
 @pytest.mark.parametrize("cluster", [None, "machines=1,devices=2,intra=100e9"])
 def test_one_fused_gather_of_weights_beats_a_chain_of_reductions(cluster):
-    """Unfused, the twelve gathers would cost twice the six reductions, none of which can share a collective."""
+    """Unfused, the twelve gathers would cost twice the six reductions, which cannot be fused."""
     b = distir.Builder()
     y = b.input("x", [8, 16])
     for at in range(6):
