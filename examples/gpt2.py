@@ -82,8 +82,8 @@ def partitioned(config, ranks):
     return distir.partition(distir.annotate(gpt2(config), mesh, MEGATRON))
 
 
-def load_weights(path):
-    """The checkpoint, memory-mapped, with q, k and v apart so that each splits by head."""
+def load_weights(path, plan):
+    """The weights that a plan takes, memory-mapped, with q, k and v apart so that each splits by head."""
     weights = {}
     for name, stored in distir.read_arrays(path).items():
         name = name.removeprefix("transformer.")
@@ -91,7 +91,8 @@ def load_weights(path):
             weights |= zip((name.replace("c_attn", role) for role in "qkv"), np.split(stored[...], 3, -1))
         else:
             weights[name] = stored
-    return weights
+    # Published checkpoints hold each layer's causal mask too.
+    return {name: array for name, array in weights.items() if name in plan.manifest.inputs}
 
 
 def generate(session, prompt, count, keep_logits=False):
@@ -150,7 +151,8 @@ def main(args, ranks, leads):
         raise distir.DistirError(
             f"give a prompt and --tokens that total at most {config['n_positions']} tokens"
         )
-    plan, weights = partitioned(config, ranks), load_weights(folder / "model.safetensors")
+    plan = partitioned(config, ranks)
+    weights = load_weights(folder / "model.safetensors", plan)
     with distir.Session(plan, weights, backend="mpi" if args.mpi else "sim") as session:
         # The first run also pages the weights in, so the second is the one timed.
         _, logits = generate(session, prompt, args.tokens if args.compare else 1, args.compare)

@@ -84,8 +84,10 @@ def spelled(ids):
 
 @pytest.fixture
 def folder(tmp_path):
+    """As published, with tensors that are no weights."""
+    stored = WEIGHTS | {"h.0.attn.bias": np.tri(PLACES, dtype=np.float32)[None, None]}
     save_file(
-        {f"transformer.{name}": array for name, array in WEIGHTS.items()}, tmp_path / "model.safetensors"
+        {f"transformer.{name}": array for name, array in stored.items()}, tmp_path / "model.safetensors"
     )
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     words = {"type": "WordLevel", "vocab": {f"w{word}": word for word in range(WORDS)}, "unk_token": "w0"}
@@ -98,7 +100,7 @@ def folder(tmp_path):
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_tokens_and_logits_match_numpy(folder, ranks):
     plan = gpt2.partitioned(CONFIG, ranks)
-    with distir.Session(plan, gpt2.load_weights(folder / "model.safetensors")) as session:
+    with distir.Session(plan, gpt2.load_weights(folder / "model.safetensors", plan)) as session:
         tokens, logits = gpt2.generate(session, PROMPT, 6, keep_logits=True)
     assert PROMPT + tokens == continued(PROMPT, 6) and len(set(tokens)) > 2
     np.testing.assert_allclose(logits, reference(PROMPT + tokens[:-1]), atol=1e-4)
