@@ -25,7 +25,7 @@ def _boxed(block: Block, cost: CostModel, same: dict[Value, Value]) -> Block:
     """One block of `box`. `same` maps the result of each reshard that changes nothing to its operand."""
     nodes = []
     for node in block.nodes:
-        node = renamed(node, same) if same else node
+        node = renamed(node, same)
         if node.blocks:
             nodes.append(replace(node, blocks=[_boxed(inner, cost, same) for inner in node.blocks]))
         elif node.name not in (RESHARD, SHARD_TENSOR):

@@ -7,7 +7,7 @@ from distir.graph.nodes import TO_LOCAL, Block, Node, Value, leaves, read_by
 from distir.layout import Tensor
 from distir.ops.analysis import factors_of
 from distir.ops.entry import Load
-from distir.ops.registry import lookup
+from distir.ops.registry import entries_of, lookup
 from distir.ops.rule import Call, Dims, Rule
 from distir.ops.rule_helpers import dims_of
 from distir.planning.factors import Factors
@@ -26,7 +26,7 @@ def split_arrays(program: Block) -> dict[Node, Elements]:
     names = program.op_names()
     if TO_LOCAL in names:  # an op on a rank's own tensors takes an array as it is
         return {}
-    if all(entry.stores is None for entry in filter(None, map(lookup, names))):
+    if all(entry.stores is None for entry in entries_of(names).values()):
         return {}
     arrays: dict[Value, tuple[list[Value], dict[Node, None]]] = {}
     for node in program.walk():

@@ -5,7 +5,7 @@ from xdsl.ir import Operation
 from distir.dialects.naming import locate, pir_name
 from distir.errors import CompileError, Location
 from distir.graph.nodes import Block, Node, Slot, Value, leaves, pruned, regroup
-from distir.layout import DYNAMIC, Tensor
+from distir.layout import DYNAMIC
 from distir.layout.tensor import ITEM_SIZES, shapes_agree
 from distir.ops.analysis import call_of, replacements
 from distir.ops.builder import NodeBuilder
@@ -52,7 +52,7 @@ class Aliases:
         for old, new in replacements(node) if entry.overwrites else ():
             if entry.keeps_types:
                 new.layout = new.layout if new.shape == old.shape else None
-                new.tensor = Tensor(old.shape, old.dtype)
+                new.tensor = old.type
             self._overwrite(old, new, aliasing, node, block)
         if aliasing is Aliasing.PARTIAL:
             self._overlapping |= dict.fromkeys(leaves([*node.operands, *node.results]), node)
@@ -93,7 +93,7 @@ class Aliases:
             self.successor[contents] = new
 
     def _reshaped(self, value: Value, like: Value, block: Block, location: Location | None) -> Value:
-        builder, result = NodeBuilder(), Value(Tensor(like.shape, like.dtype))
+        builder, result = NodeBuilder(), Value(like.type)
         shape = builder.op("shape64", like) if like.shape.count(DYNAMIC) > 1 else builder.slot(like.shape)
         builder.nodes.append(Node("pd_op.reshape", [value, shape], [result], {}, location=location))
         block.nodes += builder.nodes

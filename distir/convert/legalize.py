@@ -47,7 +47,7 @@ def _rewritten(block: Block, rewriter: Callable[[], Rewrite], same: dict[Value, 
     results that went."""
     rewrite, nodes = rewriter(), list[Node]()
     for node in block.nodes:
-        node = renamed(node, same) if same else node
+        node = renamed(node, same)
         if node.name == TASK:
             rewrite = rewriter()
             nodes.append(node)

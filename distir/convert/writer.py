@@ -25,7 +25,7 @@ from distir.graph.nodes import (
     typed_mesh,
 )
 from distir.ops.analysis import overwritten
-from distir.ops.registry import lookup
+from distir.ops.registry import entries_of
 
 _PIR_DIALECTS = ("pd_op.", "builtin.", "dist_op.", "comm.", "prim.", "pir.")
 COPIES = ("pd_op.assign", "prim.copy")
@@ -72,7 +72,7 @@ class Writer:
         """The ops of some nodes of a block."""
         ops: list[Operation] = []
         last: LastUses | None = None
-        in_place = {name for name in block.op_names() if (entry := lookup(name)) and entry.overwrites}
+        in_place = {name for name, entry in entries_of(block.op_names()).items() if entry.overwrites}
         for node in nodes:
             operands = node.operands
             if node.name in in_place and (targets := overwritten(node.name, node.attrs)):

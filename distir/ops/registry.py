@@ -1,6 +1,6 @@
 """The table of ops."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cache, lru_cache
 from importlib import import_module
@@ -107,6 +107,11 @@ def lookup(name: str) -> OpDef | None:
     Every op of Paddle's that overwrites or aliases an operand has one.
     """
     return all_ops().get(name) or _unlisted(name)
+
+
+def entries_of(names: Iterable[str]) -> dict[str, OpDef]:
+    """The entries of those ops that have one, by name."""
+    return {name: entry for name in names if (entry := lookup(name))}
 
 
 def is_unknown_in_place(name: str) -> bool:

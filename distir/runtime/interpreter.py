@@ -29,6 +29,7 @@ from distir.graph.nodes import (
     Node,
     Value,
     leaves,
+    made_by,
     port,
     uses,
 )
@@ -166,7 +167,7 @@ class Routine:
             (node, instruction, [value for value in freed if value not in self._constants])
             for node, instruction, freed in reversed(steps)
         ]
-        own = {*block.args, *(value for node, _, _ in steps for value in leaves(node.results))}
+        own = {*block.args, *made_by(node for node, _, _ in steps)}
         leftovers = {*own.intersection(block.yields), *(arg for arg in block.args if arg not in last)}
         return _Body(flat, block.args, block.yields, list(leftovers), last)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from distir.errors import RunError
-from distir.graph.nodes import Block, leaves, port
+from distir.graph.nodes import Block, made_by, port
 from distir.layout import DYNAMIC, Tensor
 from distir.layout.tensor import ITEM_SIZES
 from distir.limits import CACHE_SIZE
@@ -37,7 +37,7 @@ def size_of(tensor: Tensor, extent: int) -> int:
 
 def all_bytes(block: Block, extent: int) -> int:
     """The bytes of all a block's tensors together, which no run of it exceeds."""
-    return sum(size_of(value.tensor, extent) for node in block.walk() for value in leaves(node.results))
+    return sum(size_of(value.tensor, extent) for value in made_by(block.walk()))
 
 
 def need_of(routine: Routine, extent: int) -> Need:
@@ -46,7 +46,7 @@ def need_of(routine: Routine, extent: int) -> Need:
     for node, during, after in routine.footprints(lambda value: size_of(value.tensor, extent)):
         if node.name.startswith("comm."):
             waiting = max(waiting, live)
-        inner = (value for block in node.blocks for each in block.walk() for value in leaves(each.results))
+        inner = (value for block in node.blocks for value in made_by(block.walk()))
         peak = max(peak, during + max((size_of(value.tensor, extent) for value in inner), default=0))
         live = after
     inputs = sum(size_of(port(node).tensor, extent) for node in routine.block.inputs().values())

@@ -7,7 +7,7 @@ from distir.graph.nodes import Block, Node, Value, leaves, pruned
 from distir.layout import DYNAMIC
 from distir.ops.analysis import call_of, free_factors, rule_of
 from distir.ops.builder import NodeBuilder
-from distir.ops.registry import lookup
+from distir.ops.registry import entries_of
 from distir.ops.rule import Rule
 
 from .symbolic_sizes import SizeTracer, entry_of
@@ -15,7 +15,7 @@ from .symbolic_sizes import SizeTracer, entry_of
 
 def gather_within_rows(program: Block) -> None:
     """Change a program as this module describes."""
-    entries = [entry for name in program.op_names() if (entry := lookup(name))]
+    entries = entries_of(program.op_names()).values()
     if any(entry.counts for entry in entries) and any(entry.takes_points for entry in entries):
         finder = _Finder()
         finder.visit(program)

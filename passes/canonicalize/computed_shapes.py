@@ -16,7 +16,7 @@ from distir.ops.analysis import call_of, dynamic_factors, fold, implied_shapes
 from distir.ops.builder import NodeBuilder
 from distir.ops.entry import OpDef, changed_attrs
 from distir.ops.merging import flatten
-from distir.ops.registry import lookup
+from distir.ops.registry import entries_of
 from distir.ops.regrouping import Monomial, quotient, total
 
 from ..dynamic_shapes import Place
@@ -25,7 +25,7 @@ from .symbolic_sizes import Element, SizeTracer, entry_of
 
 def fold_computed_shapes(program: Block) -> None:
     """Change a program as this module describes."""
-    entries = {name: entry for name in program.op_names() if (entry := lookup(name))}
+    entries = entries_of(program.op_names())
     shaping = {name for name, e in entries.items() if e.reshapes or e.gives_shape or e.shape_operand}
     tensors = (leaves([*node.operands, *node.results]) for node in program.walk() if node.name in shaping)
     if any(DYNAMIC in value.shape for each in tensors for value in each):

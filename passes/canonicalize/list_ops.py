@@ -7,12 +7,12 @@ from distir.graph.nodes import Block, Node, leaves, pruned, regroup
 from distir.ops.analysis import call_of, check_results, rule_of
 from distir.ops.builder import NodeBuilder
 from distir.ops.entry import OpDef
-from distir.ops.registry import lookup
+from distir.ops.registry import entries_of
 
 
 def split_list_ops(program: Block) -> None:
     """Replace every such op in a program."""
-    entries = {name: e for name in program.op_names() if (e := lookup(name)) and e.always_expanded}
+    entries = {name: entry for name, entry in entries_of(program.op_names()).items() if entry.always_expanded}
     if not entries:
         return
     for block in [program, *(inner for node in program.walk() for inner in node.blocks)]:

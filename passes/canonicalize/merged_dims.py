@@ -27,7 +27,7 @@ from distir.ops.parting import (
     parted_shape,
     tensors_in,
 )
-from distir.ops.registry import lookup
+from distir.ops.registry import entries_of, lookup
 from distir.ops.rule_helpers import FOLD_LIMIT
 
 from ..dynamic_shapes import DynamicSizes, Size
@@ -158,7 +158,7 @@ class _Finder:
         names = program.op_names()
         if TO_LOCAL in names:  # local shapes differ from rank to rank
             return
-        entries = {name: entry for name in names if (entry := lookup(name)) and not entry.overwrites}
+        entries = {name: entry for name, entry in entries_of(names).items() if not entry.overwrites}
         data = {name: int(e.unreshapes) for name, e in entries.items() if e.reshapes or e.unreshapes}
         for node in program.nodes:
             if node.name in data and len(tensors := tensors_in(node)) > data[node.name] + 1:

@@ -12,16 +12,14 @@ from distir.layout import DYNAMIC
 from distir.ops.analysis import call_of
 from distir.ops.builder import NodeBuilder
 from distir.ops.entry import OpDef
-from distir.ops.registry import lookup
+from distir.ops.registry import entries_of
 
 
 def detach_operands(program: Block) -> None:
     """Change a program as this module describes."""
     names = program.op_names()
     entries = {
-        name: entry
-        for name in names
-        if (entry := lookup(name)) and (entry.shape_only or entry.rematerialized)
+        name: entry for name, entry in entries_of(names).items() if entry.shape_only or entry.rematerialized
     }
     if entries and TO_LOCAL not in names:  # local shapes differ from rank to rank
         _Detacher(entries).visit(program)

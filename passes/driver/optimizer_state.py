@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from distir.arguments import parse_bytes
 from distir.errors import CompileError
-from distir.layout import Tensor
+from distir.planning.choices import shard_bytes
 
 from ..options import MEMORY, stored_size
 from ..plan import Plan
@@ -30,8 +30,7 @@ def held_bytes(plan: Plan, names: Iterable[str]) -> int:
     totals: dict[int, int] = {}
     for tensor, layout in (plan.manifest.inputs[name] for name in names):
         first = layout.mesh.ids[0]  # no shard is larger than the first
-        size = Tensor(layout.local_shape(tensor.shape, first), tensor.dtype).nbytes
-        totals[first] = totals.get(first, 0) + size
+        totals[first] = totals.get(first, 0) + shard_bytes(tensor.shape, tensor.dtype, layout)
     return max(totals.values(), default=0)
 
 

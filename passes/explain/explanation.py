@@ -160,9 +160,8 @@ class Explanation:
             alike[*like(sites), *_types([value])].append((*sites, value, size))
         found = []
         for names, makers, (value, *_), sizes in (zip(*each) for each in alike.values()):
-            tensor = Tensor(value.shape, value.dtype)
             found.append(
-                Held(len(sizes), Sites.of(names), Sites.of(makers), tensor, value.layout, sum(sizes))
+                Held(len(sizes), Sites.of(names), Sites.of(makers), value.type, value.layout, sum(sizes))
             )
         return sorted(found, key=lambda held: -held.size)
 

@@ -214,7 +214,7 @@ class Sightings:
 
     def _of_halo(self, node: Node, spliced: SplitSplice) -> Sighting:
         value, site = max(leaves(node.operands), key=lambda each: each.shape[spliced.dim]), self._causes.site
-        layout, tensor = layout_of(value, node), Tensor(value.shape, value.dtype)
+        layout, tensor = layout_of(value, node), value.type
         whys = [self._why("before", axis, value) for axis in spliced.axes]
         whys.append(Why("after", spliced.axes, Cause(CauseKind.ROWS, site(node))))
         ops, result = Ops(self._maker[value], node, node), self._results.get(node.origin)

@@ -7,7 +7,7 @@ import numpy as np
 
 from distir.errors import CompileError
 from distir.graph.nodes import INPUT_NAMES, RESHARD, TASK, Block, Node, Value, is_constant, leaves, port, uses
-from distir.layout import Layout, Mesh, Tensor
+from distir.layout import Layout, Mesh
 from distir.planning.cost import CostModel
 from distir.planning.reshard import plan_reshard
 
@@ -132,7 +132,7 @@ def _place_the_rest(program: Block, layers: dict[Node, int]) -> None:
 def _route(source: Value, target: Value, cost: CostModel | None) -> list[Value]:
     """The stops of a transfer. Over a slow link, each replica takes a share, and then they gather."""
     assert source.layout and target.layout
-    start, end, tensor = source.layout, target.layout, Tensor(target.shape, target.dtype)
+    start, end, tensor = source.layout, target.layout, target.type
     idle = tuple(axis for axis in end.idle_axes if end.mesh.shape[axis] > 1)
     shares = (
         Layout(end.mesh, (*end.dims[:dim], axes + idle, *end.dims[dim + 1 :]), end.pending)

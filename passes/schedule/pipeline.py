@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from distir.graph.nodes import ASYNC, MICRO_BATCH, STEP, WAIT, Node, Value, Word, leaves, read_by, uses
 from distir.graph.phases import Phase
-from distir.layout import DYNAMIC, Mesh, Tensor
+from distir.layout import DYNAMIC, Mesh
 from distir.ops.entry import OpDef
 from distir.ops.registry import lookup
 
@@ -198,7 +198,7 @@ def _giving(node: Node, results: Sequence[int], entry: OpDef) -> list[Node]:
             and value.layout
             and not value.layout.pending
         ):
-            operands[at] = empty = Value(Tensor(value.shape, value.dtype), value.layout)
+            operands[at] = empty = Value(value.type, value.layout)
             attrs = {"shape": value.shape, "dtype": Word(value.dtype)}
             nodes.append(Node("prim.empty", [], [empty], attrs, node.mesh, None, node.location))
     kept = [slot if at in results else None for at, slot in enumerate(node.results)]

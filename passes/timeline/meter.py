@@ -125,11 +125,11 @@ class Meter:
 
         One mesh stands for all that have the same ranks.
         """
-        return (self._kinds.get(node) or self._kind(node)).meshes
+        return self.kind(node).meshes
 
     def usage(self, node: Node, rank: int | None = None) -> Usage:
         """What a node takes of a rank; by default, of the first of its mesh, whose shards are the largest."""
-        kind = self._kinds.get(node) or self._kind(node)
+        kind = self.kind(node)
         rank = kind.meshes[-1].ids[0] if rank is None else rank
         if rank not in kind.usages:
             kind.usages[rank] = self._measured(self.priced(node), rank)
@@ -142,11 +142,11 @@ class Meter:
 
     def is_pure(self, node: Node) -> bool:
         """Whether a node stays on one mesh, and gives the same results wherever and however often it runs."""
-        return (self._kinds.get(node) or self._kind(node)).is_pure
+        return self.kind(node).is_pure
 
     def replacements(self, node: Node) -> Sequence[tuple[Value, Value]]:
         """Each tensor that a node overwrites, with the result that takes its place."""
-        return replacements(node) if (self._kinds.get(node) or self._kind(node)).is_in_place else ()
+        return replacements(node) if self.kind(node).is_in_place else ()
 
     def _kind(self, node: Node) -> Kind:
         name, usual = node.name, self._usual

@@ -286,7 +286,7 @@ def to_upstream(node: Node) -> Sequence[Node] | Value:
         return snippet.nodes(node, [])
     if name not in UPSTREAM_SPELLINGS:
         return [node]
-    (result,) = (Tensor(value.shape, value.dtype) for value in leaves(node.results))
+    (result,) = (value.type for value in leaves(node.results))
     made = UPSTREAM_SPELLINGS[name](snippet, *snippet.operands, result=result, **attrs)
     if made is None:
         return [node]

@@ -78,7 +78,7 @@ class _Speller:
         for old, new in pairs:
             self._same[old] = new = self._same.get(new, new)
             if new.ndim == old.ndim and DYNAMIC in new.shape and any(new in each.results for each in nodes):
-                new.tensor = Tensor(old.shape, old.dtype)
+                new.tensor = old.type
         if node.name.startswith("pd_op."):
             self._stand_ins.update(self._same[old] for old in leaves(node.results[1:]))
         return nodes
