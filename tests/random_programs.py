@@ -199,7 +199,8 @@ def run_seeds(check):
             check(seed)
         except Exception as error:
             where = traceback.extract_tb(error.__traceback__)[-1]
-            print(seed, type(error).__name__, where.name, where.lineno, " ".join(str(error).split())[:200])
+            cause = " ".join(str(error).split())[:200]
+            print(seed, type(error).__name__, where.name, where.lineno, cause, flush=True)
 
 
 if __name__ == "__main__":

@@ -234,6 +234,21 @@ def test_two_processes_feed_their_rows_and_one_process_resumes(tmp_path):
     np.testing.assert_allclose(got, want, rtol=1e-4)
 
 
+def test_a_step_that_accumulates_leaves_room_for_the_optimizers_state():
+    net = Stack()
+    optimizer, moments = optimizers.Adam(parameters=net.parameters()), 2 * 4 * (30 * 30 + 30) * 4
+
+    def peak(**options):
+        given = {"batch": batch(0, 64), "shard": {"x": "S[0]"}, "accumulate": 2}
+        with distir.paddle.parallelize(net, LOSS, optimizer, "dp=2", **given, **options) as step:
+            return step.plan.report.peak_bytes
+
+    unbounded = peak()
+    assert peak(memory=unbounded) + moments <= unbounded
+    with pytest.raises(DistirError, match="optimizer's state takes"):
+        peak(memory=2 * moments)  # the weights and their sums take as much as the moments
+
+
 def job(folder):
     """Each process draws other weights, and those of the first count."""
     from mpi4py import MPI
@@ -252,18 +267,3 @@ def job(folder):
 
 if __name__ == "__main__":
     job(Path(sys.argv[1]))
-
-
-def test_a_step_that_accumulates_leaves_room_for_the_optimizers_state():
-    net = Stack()
-    optimizer, moments = optimizers.Adam(parameters=net.parameters()), 2 * 4 * (30 * 30 + 30) * 4
-
-    def peak(**options):
-        given = {"batch": batch(0, 64), "shard": {"x": "S[0]"}, "accumulate": 2}
-        with distir.paddle.parallelize(net, LOSS, optimizer, "dp=2", **given, **options) as step:
-            return step.plan.report.peak_bytes
-
-    unbounded = peak()
-    assert peak(memory=unbounded) + moments <= unbounded
-    with pytest.raises(DistirError, match="optimizer's state takes"):
-        peak(memory=2 * moments)  # the weights and their sums take as much as the moments

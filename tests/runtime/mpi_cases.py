@@ -117,14 +117,11 @@ def reusable_session():
                 session({"x": numbers(1, 2 if PROCESS == 2 else 4)})
         shards = session.run_shards(session.scatter({"x": inputs["x"]}))
     assert threadpool_info() == before
-    for method, argument in (
-        (session, {}),
-        (session.gather, shards),
-        (session.gather, {}),
-        (session.save, "never"),
-    ):
-        with pytest.raises(RunError, match=r"the session is closed|is missing"):
+    for method, argument in (session, {}), (session.gather, shards), (session.save, "never"):
+        with pytest.raises(RunError, match="the session is closed"):
             method(argument)
+    with pytest.raises(RunError, match=r"a shard of '\w+' is missing"):
+        session.gather({})
     stuck = by_hand({0: [comm("send", gives=False, peer=3)], 1: [], 2: [], 3: []})
     with pytest.raises(RunError, match="deadlock"):
         distir.Session(stuck, backend="mpi")
